@@ -1,0 +1,1 @@
+"""tmcy: an LLM inference engine."""

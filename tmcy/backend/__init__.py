@@ -1,0 +1,1 @@
+"""Backends: one interface, on CUDA and on NumPy."""

@@ -1,0 +1,305 @@
+"""The seam between the engine and the hardware.
+
+`Device` is memory and ordering. `ModelOps` and `SamplingOps` are the mathematics: each op is queued
+on the calling thread's current stream, writes to arrays that the caller owns and allocates nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tmcy.backend.layouts import Array, SlotState, SplitPolicy, StepPlan
+
+if TYPE_CHECKING:
+    from tmcy.runtime.driver import Driver
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The sizes that kernels and scratch memory are chosen for."""
+
+    dtype: np.dtype
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    """y = x Wᵀ + b, with `weight` [outputs, inputs] contiguous, as checkpoints store it."""
+
+    weight: Array
+    bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm: y = weight ⊙ x / √(mean(x²) + eps)."""
+
+    weight: Array
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What one layer's attention needs besides its projections.
+
+    Attributes:
+        scale: multiplies q·k before the softmax.
+        window: a token sees this many positions, its own included; 0 for all of them.
+        q_norm, k_norm: applied to each head before RoPE. Both or neither.
+        interleaved: the order of heads in a row of `qkv`. False: all queries, all keys, all
+            values. True (InternLM2): for each KV head, its queries, its key and its value.
+    """
+
+    scale: float
+    window: int = 0
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embedding: dimensions i and i + head_dim/2 turn by position × frequencies[i].
+
+    Attributes:
+        frequencies: float32 [head_dim / 2], on the device.
+        amplitude: multiplies the cosine and the sine (YaRN's attention factor).
+        dynamic_factor: dynamic NTK's factor f, or 0. Where a token's `rope_length` L exceeds
+            `dynamic_length` M, frequency i is multiplied by (f L / M - f + 1)^(-2 i / (head_dim - 2)).
+    """
+
+    frequencies: Array
+    amplitude: float = 1.0
+    dynamic_factor: float = 0.0
+    dynamic_length: int = 0
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The bytes of a contiguous array, found at an offset in a file."""
+
+    path: Path
+    offset: int
+    out: Array
+
+
+class Handle(Protocol):
+    """A stream, event or graph. `Driver` takes its `ptr`, valid while the object lives."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Arena(Protocol):
+    """Device memory whose addresses stay put while its pages come and go.
+
+    The caller sees to it that no queued work touches the arena when it is released or closed. Every
+    method has taken effect on return, and repeating `release`, `restore` or `close` is harmless.
+    """
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that the arena holds when resident."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Allocate. Raises MemoryError, naming the size, when the device has no room."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Allocate an array that is zero now and after each `restore` of discarded contents."""
+
+    def release(self, *, keep: bool) -> None:
+        """Give the pages back, after saving their contents on the host if `keep`."""
+
+    def restore(self) -> None:
+        """Take pages again, and put back what was kept. On MemoryError it stays released."""
+
+    def close(self) -> None:
+        """Free everything for good. Arrays that outlive this must not be read."""
+
+
+class ModelOps(Protocol):
+    """A decoder's mathematics. Activations are contiguous [tokens, width] in the model's dtype.
+
+    Rows of padding tokens may hold anything, NaN too; they never reach another row.
+    """
+
+    @property
+    def split_policy(self) -> SplitPolicy: ...
+
+    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array) -> None:
+        """out[i] = table[history[slot, position]] for each of `plan.tokens`.
+
+        This is a step's first op: it starts only when all earlier work has ended.
+        """
+
+    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
+        """Write (cos, sin) for each token: float32 [tokens, head_dim / 2, 2]. Once per step."""
+
+    def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
+        """out = norm(x), or with `samples` (as in `StepPlan`), the norm of those tokens' rows."""
+
+    def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
+        """out[:, :outputs] = linear(norm(x)).
+
+        `out` may be float32, and wider than the outputs (a padded vocabulary). Its width is a
+        multiple of 8, and its spare columns may be overwritten.
+        """
+
+    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
+        """out = silu(gate) ⊙ up, where gate_up(norm(x)) is gate and then up."""
+
+    def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
+        """into += linear(x).
+
+        `next_norm` promises that the next op projects `into` under that norm, which lets a backend
+        start on the norm here. It changes no result beyond rounding.
+        """
+
+    def attend(self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array) -> None:
+        """Q/K norm, RoPE, cache write and causal attention. `qkv` is overwritten.
+
+        `cache` is one layer's [blocks, kv_heads, 2, BLOCK_TOKENS * head_dim], keys before values;
+        the order within the last dimension is the backend's own. Cells that no sequence has written
+        may hold anything. Prefilling sequences write before any sequence reads, so one sequence may
+        read blocks that a prefilling one fills in the same step. Decoding sequences give no such
+        promise. Cells after a sequence's last token, in that token's block, may be overwritten.
+        """
+
+
+class SamplingOps(Protocol):
+    """Generation's mathematics.
+
+    Logits are contiguous float32 [rows, padded vocabulary], of which only the vocabulary is read.
+    `samples` is `StepPlan.samples`; its padding rows are skipped.
+    """
+
+    def process(self, logits: Array, samples: Array, state: SlotState, masks: Array | None, *, out: Array) -> None:
+        """Apply biases, the repetition penalty, presence and frequency, then bans and masks (-inf).
+
+        `masks` is int32 [rows, ceil(vocabulary / 32)], read for guided rows only; a set bit allows
+        its token. A NaN or +inf logit stays so, even if its token is forbidden.
+        """
+
+    def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
+        """Apply temperature, top-k, top-p and min-p, and draw.
+
+        The draw is the surviving token with the largest (logit - max) / temperature + noise, the
+        lowest id among equals. Token t's noise is -ln(-ln u), where u = ((w >> 9) + 0.5) / 2²³ and
+        w is word t % 4 of Philox4x32-10 with counter (t // 4, length, 0, 0) and key (seed's low
+        half, seed's high half). A greedy row has no noise.
+
+        Args:
+            draws: int32 [rows, 2], (token, `Outcome`). The outcome is CONTINUE, or a failure with
+                token 0.
+            cutoffs: float32 [rows]. Exactly the logits at or above it survived.
+        """
+
+    def commit(self, samples: Array, state: SlotState, *, draws: Array) -> None:
+        """Write each draw to history[slot, length]; turn CONTINUE into STOP, or else LENGTH, if due."""
+
+    def logprobs(
+        self, raw: Array, processed: Array, samples: Array, state: SlotState, draws: Array, cutoffs: Array, *, out: Array
+    ) -> None:
+        """For rows that ask, write 1 + n `LOGPROB` entries at out[logprobs_at]; `out` is [entries, 2].
+
+        The first is the drawn token. The n likeliest follow, by falling logit and then rising id;
+        n is at most the vocabulary. Tokens that could not be drawn have -inf, and which of those
+        fill the list is unspecified. A greedy row's processed distribution is all on its draw.
+        """
+
+    def score(self, logits: Array, targets: Array, *, out: Array) -> None:
+        """Like raw `logprobs`, with int32 `targets` [rows] for draws; `out` is [rows, 1 + n, 2]."""
+
+
+class Device(Protocol):
+    """One device. Call its methods, and those of what it makes, inside `activate()`."""
+
+    @property
+    def kind(self) -> Literal["cuda", "cpu"]: ...
+
+    @property
+    def name(self) -> str:
+        """For people: "NVIDIA H100 80GB HBM3"."""
+
+    @property
+    def driver(self) -> Driver:
+        """Copies, events and graph replay by address, callable without the GIL."""
+
+    def activate(self, stream: Handle | None = None) -> AbstractContextManager[object]:
+        """Make this device, and `stream` if given, current on this thread; restore both on exit."""
+
+    def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """The dtype that a float16 or bfloat16 model is held in: itself, or float32 on the CPU."""
+
+    def free_bytes(self) -> int: ...
+
+    def arena(self) -> Arena: ...
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Host memory for asynchronous copies, freed with its last view."""
+
+    def stream(self) -> Handle:
+        """A new stream, which does not wait for the default stream."""
+
+    def current_stream(self) -> Handle:
+        """This thread's stream: outside the engine, the caller's own."""
+
+    def event(self) -> Handle: ...
+
+    def capture(self, work: Callable[[], None]) -> Handle:
+        """Record the ops that `work` queues as a graph, without running them. Ops only: no `copy`."""
+
+    def address(self, array: Array) -> int:
+        """The first byte of a device array or of a `pinned` one."""
+
+    def holds(self, source: object) -> bool:
+        """Whether `source` is a DLPack array in GPU memory. Never, on the CPU."""
+
+    def adopt(self, source: object) -> Array:
+        """View any NumPy or DLPack array, bfloat16 too, without a copy.
+
+        GPU memory becomes an `Array` ordered before later work on the current stream; host memory
+        becomes a NumPy array. Anything else is a TypeError.
+        """
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An array from the caller's allocator, for the current stream. It outlives the engine."""
+
+    def copy(self, source: Array, *, out: Array) -> None:
+        """Queue out[...] = source, for equal shapes and any strides and dtypes.
+
+        A host source of a GPU copy has been read on return. That may wait for the stream, so the
+        step loop sends host data through `driver` instead.
+        """
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Wait for the current stream and return a copy."""
+
+    def extremes(self, array: Array) -> tuple[int, int]:
+        """Wait for the current stream and return an integer array's minimum and maximum."""
+
+    def read_files(self, extents: Sequence[Extent]) -> None:
+        """Fill arrays from files as fast as the machine can. Complete on return."""
+
+    def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
+        """Queue filling a contiguous array with normal draws."""
+
+    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ModelOps:
+        """Compile kernels and take scratch from `arena`, for steps of that many tokens and sequences.
+
+        Raises ValueError, naming the size, for a shape that the backend cannot run.
+        """
+
+    def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> SamplingOps: ...

@@ -1,0 +1,154 @@
+"""The records that the host writes and kernels read.
+
+`cuda/common/layouts.cuh` mirrors each of them, field by field.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+Array = Any
+"""A CuPy array on the GPU backend and a NumPy array on the reference backend.
+
+Code above the backend may slice, reshape and view one, and read its shape and dtype. It never
+reads or writes elements, because work on the array may still be queued.
+"""
+
+BLOCK_TOKENS = 64
+"""Tokens in one block of the KV cache."""
+
+PREFILL_TILE = 128
+"""The most query tokens in one item of `StepPlan.prefill_work`."""
+
+MAX_LOGPROBS = 1024
+"""The most alternatives reported for one token."""
+
+MAX_RULES = 2048
+"""The most biases, bans and stops that one request may have, all together."""
+
+MAX_PREFIX_TOKENS = 4096
+"""The most tokens in the prefixes of one request's rules, all together."""
+
+PADDING = -1
+"""The slot of a token or sample that only fills a bucket."""
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What one step computes: contiguous int32 device arrays, one record per row.
+
+    Shapes and addresses are fixed in a captured graph; contents change with every step. A sequence
+    that gives the step exactly one token is *decoding*, whatever that token is; the others are
+    *prefilling*. A work list with no rows launches nothing.
+
+    Attributes:
+        tokens: (slot, position, rope_length) for each token. Its id is `history[slot, position]`.
+            `rope_length` is max(prompt length, position + 1), on which dynamic RoPE depends.
+        decode_work: (token, position, table, split, splits). A decoding sequence has `splits`
+            adjacent items, numbered from 0, that share its context evenly. Sequences with the
+            longest shares come first. Unused items have `splits` 0.
+        prefill_work: (token, position, table, count). An item is `count` consecutive tokens of one
+            sequence, at most `PREFILL_TILE`, starting at `token` and `position`. Items are sorted
+            by falling `position + count`. Unused items come last and have `count` 0.
+        blocks: the block tables of all sequences, back to back. A sequence's positions
+            64 i .. 64 i + 63 are in block `blocks[table + i]`. One-dimensional.
+        samples: (token, slot, length, logprobs_at) for each row of logits. `token` is the index
+            of the token whose hidden state gives the row, `length` is the position of the token to
+            be drawn, and `logprobs_at` is where its entries start in the step's logprob buffer.
+            A padding row has slot `PADDING` and token 0.
+    """
+
+    tokens: Array
+    decode_work: Array
+    prefill_work: Array
+    blocks: Array
+    samples: Array
+
+
+@dataclass(frozen=True)
+class SplitPolicy:
+    """How far the planner should split decoding sequences to fill the device.
+
+    With `total` blocks over all decoding sequences, one that holds `n` gets
+    `max(1, min(n * items // total, ceil(n / min_blocks)))` splits. A bucket of `rows` sequences
+    therefore needs at most `rows + items` entries in `StepPlan.decode_work`.
+    """
+
+    items: int
+    min_blocks: int
+
+
+SETTINGS = np.dtype(
+    [
+        ("seed", np.uint64),
+        ("temperature", np.float32),  # 0 is greedy; otherwise a normal float32
+        ("top_k", np.int32),  # 0 is off; logits equal to the k-th stay
+        ("top_p", np.float32),  # 1 is off; the shortest prefix with more mass, and its ties, stay
+        ("min_p", np.float32),  # 0 is off
+        ("repetition_penalty", np.float32),  # 1 is off; counts the prompt and the output
+        ("presence_penalty", np.float32),  # counts the output
+        ("frequency_penalty", np.float32),  # counts the output
+        ("prompt_length", np.int32),  # where the output starts in the history
+        ("min_length", np.int32),  # HOLD rules apply to draws at positions below this
+        ("max_length", np.int32),  # the sequence ends on holding this many tokens
+        ("logprobs", np.int32),  # alternatives to report, or -1 for no logprobs
+        ("processed_logprobs", np.int32),  # 1: of the sampled distribution; 0: of the raw logits
+        ("guided", np.int32),  # 1: the row's grammar mask applies
+        ("rule_count", np.int32),
+    ]
+)
+"""One request's generation settings: 64 bytes."""
+
+
+class RuleKind(IntEnum):
+    """What a rule does to its token when the history ends with the rule's prefix."""
+
+    BIAS = 0  # add `value` to the logit; at most one such rule per token
+    BAN = 1  # forbid the token
+    HOLD = 2  # forbid the token until `min_length`
+    STOP = 3  # end the sequence when the token is drawn
+
+
+RULE = np.dtype(
+    [
+        ("kind", np.int32),
+        ("token", np.int32),
+        ("value", np.float32),
+        ("prefix_start", np.int32),  # into the slot's row of `SlotState.prefixes`
+        ("prefix_length", np.int32),  # 0: the rule always applies
+    ]
+)
+
+LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
+"""On the device, an int32 array whose last dimension is 2."""
+
+
+@dataclass(frozen=True)
+class SlotState:
+    """Generation's state on the device, indexed by slot. Every array is int32.
+
+    Attributes:
+        history: [slots, positions], the prompt and then the generated tokens.
+        settings: [slots, 16], each row the bytes of a `SETTINGS` record.
+        rules: [slots, MAX_RULES, 5], the bytes of `RULE` records.
+        prefixes: [slots, MAX_PREFIX_TOKENS].
+    """
+
+    history: Array
+    settings: Array
+    rules: Array
+    prefixes: Array
+
+
+class Outcome(IntEnum):
+    """How a sequence stands after a draw."""
+
+    CONTINUE = 0
+    STOP = 1
+    LENGTH = 2
+    NOT_FINITE = 3  # a logit was NaN or +inf
+    NOTHING_ALLOWED = 4  # every logit was -inf

@@ -1,0 +1,1 @@
+"""The host runtime, in Cython: everything a decode step needs without the GIL."""
