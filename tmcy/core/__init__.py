@@ -1,0 +1,1 @@
+"""Configs, statuses and the vocabulary that the modules share."""
