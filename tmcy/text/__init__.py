@@ -1,0 +1,1 @@
+"""Text on either side of the engine: tokenizer, chat template, streaming decoding, stops and grammars."""
