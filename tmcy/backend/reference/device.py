@@ -1,0 +1,112 @@
+"""The CPU as a `Device`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tmcy.backend.dlpack import host_array
+from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
+from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
+from tmcy.backend.reference.model import ReferenceModelOps
+from tmcy.backend.reference.sampling import ReferenceSamplingOps
+from tmcy.backend.reference.streams import Event, HostDriver, Stream
+
+
+class ReferenceDevice:
+    """Computes in float32 with NumPy. See `Device` for the methods.
+
+    Args:
+        strict: be as unforgiving as a GPU may be. Streams defer their work until it is awaited, and
+            memory that nobody has written holds NaN. By default, on if TMCY_STRICT=1.
+        capacity: the bytes that arenas may hold; by default, what the host has available.
+    """
+
+    kind: Literal["cpu"] = "cpu"
+    name = "CPU (NumPy)"
+
+    def __init__(self, *, strict: bool | None = None, capacity: int | None = None) -> None:
+        self.strict = os.environ.get("TMCY_STRICT") == "1" if strict is None else strict
+        self.driver = HostDriver(strict=self.strict)
+        self._budget = Budget(available_bytes() if capacity is None else capacity)
+
+    def activate(self, stream: Handle | None = None) -> AbstractContextManager[object]:
+        return nullcontext() if stream is None else self.driver.using(stream.ptr)
+
+    def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def free_bytes(self) -> int:
+        return self._budget.free
+
+    def arena(self) -> HostArena:
+        return HostArena(self._budget, strict=self.strict)
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return allocate(shape, dtype, poisoned=self.strict)
+
+    def stream(self) -> Handle:
+        return self.driver.register(Stream(deferred=self.strict))
+
+    def current_stream(self) -> Handle:
+        return self.driver.current_stream
+
+    def event(self) -> Handle:
+        return self.driver.register(Event())
+
+    def capture(self, work: Callable[[], None]) -> Handle:
+        return self.driver.capture(work)
+
+    def address(self, array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    def holds(self, source: object) -> bool:
+        return False
+
+    def adopt(self, source: object) -> np.ndarray:
+        return host_array(source)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return allocate(shape, dtype, poisoned=self.strict)
+
+    def copy(self, source: np.ndarray, *, out: np.ndarray) -> None:
+        self.driver.refuse_capture("copy")
+        if source.shape != out.shape:
+            raise ValueError(f"cannot copy shape {source.shape} to shape {out.shape}")
+        if self.strict and pages_of(source) is None:
+            source = source.copy()  # its owner may change it before the stream gets here
+        self.driver.launch(partial(np.copyto, out, source, casting="unsafe"))
+
+    def to_host(self, array: np.ndarray) -> np.ndarray:
+        self.driver.finish_current_stream()
+        return array.copy()
+
+    def extremes(self, array: np.ndarray) -> tuple[int, int]:
+        self.driver.finish_current_stream()
+        return int(array.min()), int(array.max())
+
+    def read_files(self, extents: Sequence[Extent]) -> None:
+        self.driver.finish_current_stream()
+        for extent in extents:
+            with extent.path.open("rb") as file:
+                file.seek(extent.offset)
+                if file.readinto(extent.out.view(np.uint8).data) != extent.out.nbytes:
+                    raise OSError(f"{extent.path} ends before byte {extent.offset + extent.out.nbytes:,}")
+
+    def fill_normal(self, out: np.ndarray, *, mean: float, std: float, seed: int) -> None:
+        def fill() -> None:
+            out[...] = mean + std * np.random.default_rng(seed).standard_normal(out.shape, np.float32)
+
+        self.driver.launch(fill)
+
+    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ReferenceModelOps:
+        return ReferenceModelOps(self.driver, shape)
+
+    def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> ReferenceSamplingOps:
+        return ReferenceSamplingOps(self.driver, vocab)

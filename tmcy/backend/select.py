@@ -1,0 +1,31 @@
+"""Chooses a backend. CuPy is imported only if a GPU is to be used."""
+
+from __future__ import annotations
+
+import logging
+from typing import Literal
+
+from tmcy.backend.interface import Device
+from tmcy.backend.reference.device import ReferenceDevice
+
+logger = logging.getLogger(__name__)
+
+
+def open_device(kind: Literal["auto", "cuda", "cpu"] = "auto", index: int = 0) -> Device:
+    """Open GPU `index`, or the CPU. "auto" takes the CPU only where no GPU is usable, and says why."""
+    if kind not in ("auto", "cuda", "cpu"):
+        raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', not {kind!r}")
+    if kind == "cpu":
+        return ReferenceDevice()
+
+    from tmcy.backend.gpu.probe import why_unavailable
+
+    obstacle = why_unavailable()
+    if obstacle is None:
+        from tmcy.backend.gpu.device import CudaDevice
+
+        return CudaDevice(index)
+    if kind == "cuda":
+        raise RuntimeError(f"device='cuda' needs a usable GPU: {obstacle}")
+    logger.warning("Running on the CPU (NumPy, slow), as no GPU is usable: %s", obstacle)
+    return ReferenceDevice()
