@@ -1,0 +1,79 @@
+"""Reading a checkpoint's JSON files, with errors that name the file and the field."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, or of a kind that tmcy cannot run."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any Unicode encoding."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def listing(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+class Fields:
+    """Typed access to a JSON object. A null counts as absent, and a field with no default is required."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+        self.consulted: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.consulted.add(key)
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        value = self._required(key, default)
+        if type(value) not in (int, float) or not minimum <= value < 2**31 or value != int(value):
+            raise self.error(f"{key} must be an integer of at least {minimum}, not {value!r}")
+        return int(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self._required(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.error(f"{key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.error(f"{key} must be true or false, not {value!r}")
+        return bool(value)
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.error(f"{key} must be an object, not {value!r}")
+        return dict(value)
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.origin}: {problem}")
+
+    def _required(self, key: str, default: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise self.error(f"{key} is missing")
+        return value
