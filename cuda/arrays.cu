@@ -1,0 +1,113 @@
+// Housekeeping on arrays of any element type, off the hot path. Threads stride over the elements.
+//
+// CuPy could do these, but it would compile each pair of types at first use, against CUDA's headers.
+#include "common/philox.cuh"
+#include "common/threads.cuh"
+
+// In the order of ELEMENT_TYPES in tmcy/backend/gpu/arrays.py.
+enum ElementType { F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64 };
+
+template <class T>
+INLINE T read_as(const void* p, int type) {
+    switch (type) {
+        case F16: return T(from_float16(*static_cast<const u16*>(p)));
+        case BF16: return T(from_bfloat16(*static_cast<const u16*>(p)));
+        case F32: return T(*static_cast<const float*>(p));
+        case F64: return T(*static_cast<const double*>(p));
+        case I8: return T(*static_cast<const signed char*>(p));
+        case I16: return T(*static_cast<const short*>(p));
+        case I32: return T(*static_cast<const int*>(p));
+        case I64: return T(*static_cast<const i64*>(p));
+        case U8: return T(*static_cast<const u8*>(p));
+        case U16: return T(*static_cast<const u16*>(p));
+        case U32: return T(*static_cast<const u32*>(p));
+        default: return T(*static_cast<const u64*>(p));
+    }
+}
+
+INLINE void write_real(void* p, int type, double value) {
+    switch (type) {
+        case F16: *static_cast<u16*>(p) = to_float16(float(value)); break;
+        case BF16: *static_cast<u16*>(p) = to_bfloat16(float(value)); break;
+        case F32: *static_cast<float*>(p) = float(value); break;
+        default: *static_cast<double*>(p) = value;
+    }
+}
+
+INLINE void write_integer(void* p, int type, i64 value) {
+    switch (type) {
+        case I8: case U8: *static_cast<u8*>(p) = u8(value); break;
+        case I16: case U16: *static_cast<u16*>(p) = u16(value); break;
+        case I32: case U32: *static_cast<u32*>(p) = u32(value); break;
+        default: *static_cast<i64*>(p) = value;
+    }
+}
+
+INLINE i64 first_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE i64 index_stride() { return i64(gridDim.x) * blockDim.x; }
+
+struct ConvertArgs {
+    i64 source;  // addresses, since these arrays need not be contiguous
+    i64 target;
+    i64 shape[4];
+    i64 source_strides[4];  // in bytes
+    i64 target_strides[4];
+    int source_type;
+    int target_type;
+};
+
+// target[...] = source
+extern "C" __global__ void convert(const __grid_constant__ ConvertArgs args) {
+    const i64 count = args.shape[0] * args.shape[1] * args.shape[2] * args.shape[3];
+    for (i64 i = first_index(); i < count; i += index_stride()) {
+        i64 rest = i, source = args.source, target = args.target;
+        for (int axis = 3; axis >= 0 && rest; --axis) {
+            source += rest % args.shape[axis] * args.source_strides[axis];
+            target += rest % args.shape[axis] * args.target_strides[axis];
+            rest /= args.shape[axis];
+        }
+        const void* from = reinterpret_cast<const void*>(source);
+        void* to = reinterpret_cast<void*>(target);
+        if (args.target_type <= F64) write_real(to, args.target_type, read_as<double>(from, args.source_type));
+        else write_integer(to, args.target_type, read_as<i64>(from, args.source_type));
+    }
+}
+
+struct ExtremesArgs {
+    const void* values;
+    void* out;  // two int64
+    i64 count;
+    int type;
+    int item_bytes;
+};
+
+// The minimum and maximum of integers, by one block.
+extern "C" __global__ void extremes(const __grid_constant__ ExtremesArgs args) {
+    constexpr i64 LOWEST = -0x7fffffffffffffffll - 1;
+    i64 highest = LOWEST, inverted_lowest = LOWEST;
+    for (i64 i = first_index(); i < args.count; i += index_stride()) {
+        const i64 value = read_as<i64>(static_cast<const u8*>(args.values) + i * args.item_bytes, args.type);
+        highest = max(highest, value), inverted_lowest = max(inverted_lowest, ~value);
+    }
+    highest = max_over_block(highest), inverted_lowest = max_over_block(inverted_lowest);
+    if (threadIdx.x == 0) *static_cast<longlong2*>(args.out) = {~inverted_lowest, highest};
+}
+
+struct FillNormalArgs {
+    void* out;
+    i64 count;
+    u64 seed;
+    float mean;
+    float std;
+    int type;
+    int item_bytes;
+};
+
+// Normal draws, by the Box-Muller transform.
+extern "C" __global__ void fill_normal(const __grid_constant__ FillNormalArgs args) {
+    for (i64 i = first_index(); i < args.count; i += index_stride()) {
+        const uint4 words = philox(u32(i), u32(i >> 32), args.seed);
+        const float draw = sqrtf(-2 * logf(uniform(words.x))) * cospif(2 * uniform(words.y));
+        write_real(static_cast<u8*>(args.out) + i * args.item_bytes, args.type, args.mean + args.std * draw);
+    }
+}

@@ -1,0 +1,212 @@
+// Causal flash attention over the paged cache on Hopper, scheduled as in FlashAttention-3 (Shah et
+// al., 2024).
+//
+// Grid: a block per SM. A job is one head of one work item. Jobs come longest first and are dealt to
+// the blocks back and forth, which evens out their totals.
+// Block: one thread copies queries, and tiles of 128 keys and values, newest first. Two warpgroups
+// own 64 queries each. The tensor cores are kept busy twice over: a warpgroup's softmax of one tile
+// overlaps its product with the values of the tile before, and the warpgroups take turns to issue.
+#include "attention/softmax.cuh"
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+
+struct PrefillArgs {
+    TensorMap queries;
+    Layer layer;
+    const PrefillWork* work;
+    int items;
+};
+
+constexpr int KEYS = 2 * BLOCK_TOKENS;
+constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES;
+constexpr int TILE_BYTES = HEAD_SLABS * SLAB_BYTES;
+constexpr int MATH_WARPS = 8;
+static_assert(KEYS == PREFILL_TILE, "queries, keys and values have tiles of one size");
+
+// Stands in for the cache after a sequence's end, where it may hold NaN.
+__device__ uint4 blank_slab[PAGE_SLAB_BYTES / 16];
+
+template <int DEPTH>
+struct Barriers {
+    Barrier full[DEPTH], empty[DEPTH];
+
+    INLINE void init() {
+        for (int i = 0; i < DEPTH; ++i) full[i].init(1), empty[i].init(MATH_WARPS);
+    }
+};
+
+// One thread's end of a ring of tiles.
+template <int DEPTH>
+struct Channel {
+    Barriers<DEPTH>& barriers;
+    u32 tiles;
+    RingCursor cursor;
+
+    INLINE u32 tile() const { return tiles + cursor.stage * TILE_BYTES; }
+
+    // `copy(tile, barrier)` starts the copies that fill a tile.
+    template <class Copy>
+    INLINE void send(Copy copy) {
+        barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
+        barriers.full[cursor.stage].arrive_expecting(TILE_BYTES);
+        copy(tile(), barriers.full[cursor.stage]);
+        cursor.advance(DEPTH);
+    }
+
+    INLINE void receive() { barriers.full[cursor.stage].wait(cursor.parity); }
+
+    INLINE void release() {
+        if (lane_index() == 0) barriers.empty[cursor.stage].arrive();
+        cursor.advance(DEPTH);
+    }
+};
+
+struct Channels {
+    Channel<1> queries;
+    Channel<STAGES> keys, values;
+};
+
+struct Job {
+    PrefillWork work;
+    int head, oldest_tile, newest_tile;
+};
+
+template <class Run>
+INLINE void for_each_job(const PrefillArgs& args, Run run) {
+    const int heads = args.layer.kv_heads * args.layer.group;
+    for (int round = 0;; ++round) {
+        const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (index / heads >= args.items) return;
+        const PrefillWork work = args.work[index / heads];
+        if (work.count == 0) return;
+        run(Job{work, index % heads, args.layer.first_visible(work.position) / KEYS, (work.position + work.count - 1) / KEYS});
+    }
+}
+
+INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
+    const Layer& layer = args.layer;
+    const int kv_head = job.head / layer.group, length = job.work.position + job.work.count;
+    const auto send_pages = [&](Channel<STAGES>& channel, int tile_index, int offset) {
+        int present[2], blocks[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const int page = 2 * tile_index + i;
+            present[i] = min(max(length - page * BLOCK_TOKENS, 0), BLOCK_TOKENS) * SLAB_ROW_BYTES;
+            blocks[i] = present[i] ? layer.blocks[job.work.table + page] : 0;
+        }
+        channel.send([&](u32 tile, Barrier& full) {
+#pragma unroll
+            for (int piece = 0; piece < 2 * HEAD_SLABS; ++piece) {
+                const int slab = piece / 2, bytes = present[piece % 2];
+                const u32 target = tile + piece * PAGE_SLAB_BYTES;
+                if (bytes) copy_bytes(target, layer.pages(blocks[piece % 2], kv_head) + offset + slab * PAGE_SLAB_BYTES, bytes, full);
+                if (bytes < PAGE_SLAB_BYTES) copy_bytes(target + bytes, blank_slab, PAGE_SLAB_BYTES - bytes, full);
+            }
+        });
+    };
+
+    // In the order of use: a tile's values are needed together with the next tile's keys.
+    send_pages(to.keys, job.newest_tile, 0);
+    to.queries.send([&](u32 tile, Barrier& full) {
+        copy_box(tile, args.queries, layer.column(kv_head, job.head % layer.group) / SLAB_WIDTH, job.work.token, full, read_once());
+    });
+    for (int tile = job.newest_tile; tile >= job.oldest_tile; --tile) {
+        if (tile > job.oldest_tile) send_pages(to.keys, tile - 1, 0);
+        send_pages(to.values, tile, PAGE_BYTES);
+    }
+}
+
+// Warpgroup g issues its products after waiting at named barrier 1 + g.
+INLINE void await_turn(int warpgroup) { wait_at(1 + warpgroup, MATH_WARPS * 32); }
+INLINE void yield_turn(int warpgroup) { pass(2 - warpgroup, MATH_WARPS * 32); }
+
+INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp) {
+    const int warpgroup = warp / 4, first_position = job.work.position + warp * 16;
+    float scores[KEYS / 2], output[HEAD_DIM / 2] = {};
+    u32 weights[KEYS / 16][4];
+    OnlineSoftmax softmax;
+
+    const auto start_scores = [&] {
+        const Operand q = Operand::at(from.queries.tile() + warpgroup * 64 * SLAB_ROW_BYTES), k = Operand::at(from.keys.tile());
+        await_turn(warpgroup);
+        begin_products();
+#pragma unroll
+        for (int d = 0; d < HEAD_DIM / 16; ++d) {
+            const int offset = d / 4 * SLAB_BYTES + d % 4 * 32;
+            wgmma(scores, q + offset, k + offset, d > 0);
+        }
+        commit_products();
+    };
+    const auto start_output = [&] {
+        const Operand v = Operand::at(from.values.tile(), SLAB_BYTES);
+        from.values.receive();
+        begin_products();
+#pragma unroll
+        for (int n = 0; n < KEYS / 16; ++n) wgmma(output, weights[n], v + n * 16 * SLAB_ROW_BYTES);
+        commit_products();
+    };
+    const auto weigh_scores = [&](int tile) {
+        pin(scores);
+        from.keys.release();
+        if ((tile + 1) * KEYS - 1 > first_position || tile * KEYS < layer.first_visible(first_position + 15))
+            hide(scores, causal_mask(layer, first_position + lane_index() / 4, tile * KEYS));
+        softmax.absorb(scores, layer.scale);
+        pin(scores);
+        // This wait's loop also keeps ptxas from hoisting the wait for the output above the softmax.
+        if (tile > job.oldest_tile) from.keys.receive();
+    };
+    const auto finish_output = [&] {
+        await_products<0>();
+        pin(output);
+        from.values.release();
+    };
+
+    from.queries.receive();
+    from.keys.receive();
+    start_scores();
+    yield_turn(warpgroup);
+    await_products<0>();
+    weigh_scores(job.newest_tile);
+    as_operands(weights, scores);
+
+    for (int tile = job.newest_tile - 1; tile >= job.oldest_tile; --tile) {
+        start_scores();
+        start_output();
+        yield_turn(warpgroup);
+        await_products<1>();
+        weigh_scores(tile);
+        finish_output();
+        as_operands(weights, scores);
+        softmax.rescale(output);
+        pin(output);
+    }
+
+    from.queries.release();
+    start_output();
+    finish_output();
+    softmax.write(output, layer, job.work.token + warp * 16, job.work.count - warp * 16, job.head);
+}
+
+extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1) attend_prefill(const __grid_constant__ PrefillArgs args) {
+    __shared__ Barriers<1> query_barriers;
+    __shared__ Barriers<STAGES> key_barriers, value_barriers;
+    if (threadIdx.x == 0) {
+        query_barriers.init(), key_barriers.init(), value_barriers.init();
+        publish_barriers();
+    }
+    __syncthreads();
+    take_turn();
+
+    const u32 tiles = shared_address(tile_memory());
+    Channels channels = {{query_barriers, tiles}, {key_barriers, tiles + TILE_BYTES}, {value_barriers, tiles + (1 + STAGES) * TILE_BYTES}};
+    const int warp = warp_index() - 4;
+    if (warp < 0) {
+        shrink_registers<40>();
+        if (threadIdx.x == 0) for_each_job(args, [&](const Job& job) { feed(args, job, channels); });
+    } else {
+        grow_registers<232>();
+        if (warp >= 4) yield_turn(1);  // warpgroup 0 goes first
+        for_each_job(args, [&](const Job& job) { attend(args.layer, job, channels, warp); });
+        if (warp < 4) await_turn(0);  // takes the last turn that was yielded
+    }
+}

@@ -1,0 +1,51 @@
+// Causal flash attention over the paged cache, with the instructions of sm_80.
+//
+// Grid: (query heads, work items).
+// Block: warp w owns queries 16w .. 16w + 15 of the item. All warps copy the next block of keys and
+// values while they attend to the current one.
+#include "attention/warp_attention.cuh"
+
+struct PrefillArgs {
+    Layer layer;
+    const PrefillWork* work;
+};
+
+constexpr int THREADS = PREFILL_TILE / 16 * 32;
+
+extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __grid_constant__ PrefillArgs args) {
+    const Layer& layer = args.layer;
+    const PrefillWork work = args.work[blockIdx.y];
+    take_turn();
+    if (work.count == 0) return;
+
+    const int head = blockIdx.x, kv_head = head / layer.group, first_row = warp_index() * 16, lane = lane_index();
+    const int length = work.position + work.count;
+    const int begin = layer.first_visible(work.position) / BLOCK_TOKENS, end = ceil_div(length, BLOCK_TOKENS);
+    const auto tiles_of = [&](int page) { return shared_address(tile_memory()) + page % 2 * 2 * PAGE_BYTES; };
+    const auto fetch = [&](int page) {
+        copy_keys_and_values<BLOCK_TOKENS, THREADS>(tiles_of(page), layer.pages(layer.blocks[work.table + page], kv_head),
+                                                    length - page * BLOCK_TOKENS);
+        commit_copies();
+    };
+    fetch(begin);
+
+    WarpAttention attention;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const int row = min(first_row + lane / 4 + 8 * half, work.count - 1);
+        const u32* query = reinterpret_cast<const u32*>(layer.input(work.token + row, kv_head, head % layer.group));
+#pragma unroll
+        for (int j = 0; j < HEAD_CHUNKS; ++j) attention.queries[j / 2][j % 2 * 2 + half] = query[4 * j + lane % 4];
+    }
+
+    for (int page = begin; page < end; ++page) {
+        await_copies<0>();
+        __syncthreads();  // this block is in, and the one before is free
+        if (page + 1 < end) fetch(page + 1);
+        if (first_row >= work.count || page * BLOCK_TOKENS > work.position + first_row + 15) continue;
+        attention.attend<BLOCK_TOKENS>(tiles_of(page), tiles_of(page) + PAGE_BYTES,
+                                       causal_mask(layer, work.position + first_row + lane / 4, page * BLOCK_TOKENS),
+                                       layer.scale);
+    }
+    attention.softmax.write(attention.output, layer, work.token + first_row, work.count - first_row, head);
+}

@@ -1,0 +1,53 @@
+// Tiles in shared memory, and the asynchronous copies that every supported GPU has.
+//
+// A tile is cut into slabs 64 Halves wide, so a slab's row is 128 bytes: eight chunks of 16. Chunk c
+// of row r is stored at c ^ (r % 8). That is the tensor cores' 128-byte swizzle, and it keeps
+// ldmatrix free of bank conflicts. Slabs start on multiples of 1,024 bytes.
+#pragma once
+#include "common/numeric.cuh"
+
+constexpr int SLAB_WIDTH = 64;
+constexpr int SLAB_ROW_BYTES = 128;
+
+// The byte offset of a row's chunk, counted across slabs of `slab_rows` rows.
+INLINE int tile_offset(int row, int chunk, int slab_rows) {
+    return (chunk / 8 * slab_rows + row) * SLAB_ROW_BYTES + ((chunk ^ row) & 7) * 16;
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The block's dynamic shared memory, aligned for slabs. Launchers ask for 1,024 spare bytes.
+INLINE u8* tile_memory() {
+    extern __shared__ u8 dynamic_shared[];
+    return dynamic_shared + (-shared_address(dynamic_shared) & 1023);
+}
+
+// L2 policies. Data that is read once should not push out data that is read again.
+INLINE u64 read_once() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+INLINE u64 read_again() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// Starts copying 16 bytes, or writes zeros without reading if the source is not `present`.
+INLINE void copy_chunk(u32 target, const void* source, bool present) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest PENDING groups.
+template <int PENDING>
+INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }

@@ -1,0 +1,53 @@
+// The records of tmcy/backend/layouts.py, which documents them.
+#pragma once
+#include "common/numeric.cuh"
+
+constexpr int BLOCK_TOKENS = 64;
+constexpr int PREFILL_TILE = 128;
+constexpr int MAX_LOGPROBS = 1024;
+constexpr int MAX_RULES = 2048;
+constexpr int MAX_PREFIX_TOKENS = 4096;
+constexpr int PADDING = -1;
+
+struct Token {
+    int slot, position, rope_length;
+};
+
+struct DecodeWork {
+    int token, position, table, split, splits;
+};
+
+struct PrefillWork {
+    int token, position, table, count;
+};
+
+struct Sample {
+    int token, slot, length, logprobs_at;
+};
+
+struct Settings {
+    u64 seed;
+    float temperature;
+    int top_k;
+    float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    int prompt_length, min_length, max_length, logprobs, processed_logprobs, guided, rule_count;
+};
+
+enum RuleKind { BIAS, BAN, HOLD, STOP_AT };
+
+struct Rule {
+    int kind, token;
+    float value;
+    int prefix_start, prefix_length;
+};
+
+enum Outcome { CONTINUE, STOP, LENGTH, NOT_FINITE, NOTHING_ALLOWED };
+
+struct Draw {
+    int token, outcome;
+};
+
+struct Logprob {
+    int token;
+    float value;
+};

@@ -1,0 +1,1 @@
+"""The CUDA backend. Importing this package, `probe`, `compiler`, `arguments` or `variants` needs no CuPy."""

@@ -1,0 +1,150 @@
+"""`Device` on a CUDA GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike
+
+from tmcy.backend import dlpack
+from tmcy.backend.gpu import arrays, files, memory
+from tmcy.backend.gpu.calls import call
+from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.model_ops import CudaModelOps
+from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
+from tmcy.backend.gpu.variants import ARRAYS
+from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
+from tmcy.backend.layouts import Array
+from tmcy.runtime.cuda_driver import CudaDriver
+
+
+class CudaDevice:
+    """GPU `index`. With `portable` (by default, TMCY_PORTABLE=1) it runs the sm_80 kernels on any GPU."""
+
+    kind: Literal["cuda"] = "cuda"
+
+    def __init__(self, index: int = 0, *, portable: bool | None = None) -> None:
+        if portable is None:
+            portable = os.environ.get("TMCY_PORTABLE") == "1"
+        call(driver.cuInit, 0)
+        self.index = index
+        self.driver = CudaDriver()
+        self._context = int(call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index)))
+        with self.activate():
+            self.name: str = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+            self.launcher = Launcher(index, portable=portable)
+            self.launcher.load([ARRAYS])
+
+    @contextmanager
+    def activate(self, stream: Any = None) -> Iterator[None]:
+        # CuPy follows the driver's current context. Unlike cudaSetDevice, popping it leaves a thread
+        # exactly as it was, and creates no context on the GPU that the thread had before.
+        self.driver.push_context(self._context)
+        try:
+            with nullcontext() if stream is None else stream:
+                yield
+        finally:
+            self.driver.pop_context()
+
+    def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
+        return np.dtype(dtype)
+
+    def free_bytes(self) -> int:
+        return call(driver.cuMemGetInfo)
+
+    def arena(self) -> Arena:
+        return memory.CudaArena(self.index, self.activate)
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return memory.pinned(shape, dtype)
+
+    def stream(self) -> Handle:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def current_stream(self) -> Handle:
+        return cupy.cuda.get_current_stream()
+
+    def event(self) -> Handle:
+        return cupy.cuda.Event(disable_timing=True)
+
+    def capture(self, work: Callable[[], None]) -> Handle:
+        return self.launcher.capture(work)
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+    def holds(self, source: object) -> bool:
+        return dlpack.on_gpu(source)
+
+    def adopt(self, source: object) -> Array:
+        if not self.holds(source):
+            return dlpack.host_array(source)
+        array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
+        if array.device.id != self.index:
+            raise TypeError(f"the array is on GPU {array.device.id}, and the engine on GPU {self.index}")
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def copy(self, source: Array, *, out: Array) -> None:
+        if source.shape != out.shape:
+            raise ValueError(f"cannot copy an array of shape {source.shape} into one of {out.shape}")
+        if not out.size:
+            return
+        if isinstance(source, np.ndarray):
+            self._upload(np.ascontiguousarray(source, out.dtype).reshape(out.shape), out)
+        elif source.dtype == out.dtype and source.flags.c_contiguous and out.flags.c_contiguous:
+            self.driver.copy(out.data.ptr, source.data.ptr, out.nbytes, self.current_stream().ptr)
+        else:
+            arrays.convert(self.launcher, source, out)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        host, dense = np.empty(array.shape, array.dtype), self._contiguous(array)
+        self._transfer(host.ctypes.data, dense.data.ptr, host.nbytes)
+        return host
+
+    def extremes(self, array: Array) -> tuple[int, int]:
+        dense, result = self._contiguous(array), self.empty((2,), np.int64)
+        arrays.find_extremes(self.launcher, dense, result)
+        lowest, highest = self.to_host(result).tolist()
+        return lowest, highest
+
+    def read_files(self, extents: Sequence[Extent]) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+        files.read_files(extents, self.activate)
+
+    def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
+        arrays.fill_normal(self.launcher, out, mean, std, seed)
+
+    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> CudaModelOps:
+        return CudaModelOps(self.launcher, shape, arena, max_tokens, max_rows)
+
+    def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> CudaSamplingOps:
+        return CudaSamplingOps(self.launcher, vocab, arena, max_rows)
+
+    def _contiguous(self, array: Array) -> Array:
+        if array.flags.c_contiguous:
+            return array
+        dense = self.empty(array.shape, array.dtype)
+        arrays.convert(self.launcher, array, dense)
+        return dense
+
+    def _upload(self, host: np.ndarray, out: Array) -> None:
+        dense = out if out.flags.c_contiguous else self.empty(out.shape, out.dtype)
+        self._transfer(dense.data.ptr, host.ctypes.data, host.nbytes)
+        if dense is not out:
+            arrays.convert(self.launcher, dense, out)
+
+    def _transfer(self, target: int, source: int, nbytes: int) -> None:
+        """Copy to or from host memory that need not be pinned, and wait for it without the GIL."""
+        stream = cupy.cuda.get_current_stream()
+        if nbytes:
+            call(driver.cuMemcpyAsync, target, source, nbytes, stream.ptr)
+        stream.synchronize()

@@ -1,0 +1,99 @@
+"""`SamplingOps` on the GPU: launches cuda/sampling/."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.variants import LOGPROBS, RULES, SAMPLE
+from tmcy.backend.interface import Arena
+from tmcy.backend.layouts import Array, SlotState
+
+CHUNK = 128  # logits to a chunk, as in select.cuh
+SLICE = 4096  # logits to a block, in the kernels that spread a row over the GPU
+ROW_THREADS = 512
+
+
+def _slots(samples: Array, state: SlotState) -> dict[str, Any]:
+    return {
+        "samples": samples,
+        "history": state.history,
+        "settings": state.settings,
+        "rules": state.rules,
+        "prefixes": state.prefixes,
+        "history_stride": state.history.shape[1],
+    }
+
+
+class CudaSamplingOps:
+    def __init__(self, launcher: Launcher, vocab: int, arena: Arena, max_rows: int) -> None:
+        launcher.load([RULES, SAMPLE, LOGPROBS])
+        self._kernel, self._vocab = launcher.kernel, vocab
+        chunks = -(-vocab // CHUNK)
+        self._slices = -(-vocab // SLICE)
+        self._row_bytes = 8 * chunks
+        self._maxima = arena.empty((max_rows, chunks), np.int32)
+
+    def process(self, logits: Array, samples: Array, state: SlotState, masks: Array | None, *, out: Array) -> None:
+        if out.shape[1] != logits.shape[1]:
+            raise ValueError(f"logits of shape {logits.shape} cannot be processed into {out.shape}")
+        self._kernel(RULES, "process")(
+            (self._slices, len(samples)),
+            256,
+            logits=logits,
+            masks=masks,
+            out=out,
+            vocab=self._vocab,
+            stride=logits.shape[1],
+            **_slots(samples, state),
+        )
+
+    def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
+        if len(samples) > len(self._maxima):
+            raise ValueError(f"a step has {len(samples)} rows to sample; there is room for {len(self._maxima)}")
+        fields = _slots(samples, state) | {
+            "logits": logits,
+            "maxima": self._maxima,
+            "draws": draws,
+            "cutoffs": cutoffs,
+            "vocab": self._vocab,
+            "stride": logits.shape[1],
+        }
+        self._kernel(SAMPLE, "scan_logits")((self._slices, len(samples)), 256, **fields)
+        self._kernel(SAMPLE, "sample")((len(samples),), ROW_THREADS, shared_bytes=self._row_bytes, **fields)
+
+    def commit(self, samples: Array, state: SlotState, *, draws: Array) -> None:
+        self._kernel(RULES, "commit")((len(samples),), 32, draws=draws, **_slots(samples, state))
+
+    def logprobs(
+        self, raw: Array, processed: Array, samples: Array, state: SlotState, draws: Array, cutoffs: Array, *, out: Array
+    ) -> None:
+        self._kernel(LOGPROBS, "logprobs")(
+            (len(samples),),
+            ROW_THREADS,
+            shared_bytes=self._row_bytes,
+            raw=raw,
+            processed=processed,
+            draws=draws,
+            cutoffs=cutoffs,
+            out=out,
+            vocab=self._vocab,
+            raw_stride=raw.shape[1],
+            processed_stride=processed.shape[1],
+            **_slots(samples, state),
+        )
+
+    def score(self, logits: Array, targets: Array, *, out: Array) -> None:
+        self._kernel(LOGPROBS, "score")(
+            (len(out),),
+            ROW_THREADS,
+            shared_bytes=self._row_bytes,
+            logits=logits,
+            targets=targets,
+            out=out,
+            vocab=self._vocab,
+            stride=logits.shape[1],
+            count=out.shape[1] - 1,
+        )
