@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Checkpoint
+from tmcy.backend.gpu.probe import why_unavailable
 from tmcy.checkpoint import locate
 
 os.environ.setdefault("TMCY_STRICT", "1")  # see ReferenceDevice; subprocesses inherit it
@@ -23,11 +24,7 @@ settings.load_profile("repeatable")
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Skip what is marked `gpu` where there is none."""
     needy = [item for item in items if item.get_closest_marker("gpu")]
-    if not needy:
-        return
-    from tmcy.backend.gpu.probe import why_unavailable
-
-    if obstacle := why_unavailable():
+    if needy and (obstacle := why_unavailable()):
         for item in needy:
             item.add_marker(pytest.mark.skip(reason=obstacle))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Literal
 
+from tmcy.backend.gpu import probe
 from tmcy.backend.interface import Device
 from tmcy.backend.reference.device import ReferenceDevice
 
@@ -17,10 +18,7 @@ def open_device(kind: Literal["auto", "cuda", "cpu"] = "auto", index: int = 0) -
         raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', not {kind!r}")
     if kind == "cpu":
         return ReferenceDevice()
-
-    from tmcy.backend.gpu.probe import why_unavailable
-
-    obstacle = why_unavailable()
+    obstacle = probe.why_unavailable()
     if obstacle is None:
         from tmcy.backend.gpu.device import CudaDevice
 

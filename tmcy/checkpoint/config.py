@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from tmcy.checkpoint.architectures import Architecture, find_architecture
 from tmcy.checkpoint.eos import eos_token_ids
 from tmcy.checkpoint.fields import Fields, read_json
 from tmcy.checkpoint.rope import RopeConfig, read_rope, rope_parameters
+from tmcy.core.checks import known_keys
 
 _UNSUPPORTED = {
     "quantization_config": "quantised weights",
@@ -104,7 +104,8 @@ def read_config(
         ffn_bias=has_bias(architecture.ffn_bias),
         eos_token_ids=eos_token_ids(path.parent, fields, shape.vocab),
     )
-    _refuse_unknown(overrides, known={*stored.values, *stored.consulted, *fields.consulted, *architecture.defaults})
+    known = {*stored.values, *stored.consulted, *fields.consulted, *architecture.defaults}
+    known_keys("field in hf_overrides", overrides.values, sorted(known))
     return config
 
 
@@ -116,12 +117,6 @@ def _refuse_unsupported(fields: Fields) -> None:
         raise fields.error(f"hidden_act {activation!r} is not supported; only silu is")
     if not fields.flag("is_causal", True):
         raise fields.error("is_causal is false, but tmcy supports only causal attention")
-
-
-def _refuse_unknown(overrides: Fields, known: set[str]) -> None:
-    for key in overrides.values.keys() - known:
-        hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(str(key), known, 1))
-        raise overrides.error(f"{key} is not a field of this model's config{hint}")
 
 
 def _shape(fields: Fields, dtype: str) -> ModelShape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,22 @@ def _of_tokenizer(directory: Path) -> list[int]:
     eos = _text(settings.get("eos_token") or _optional(directory / "special_tokens_map.json").get("eos_token"))
     if eos is None:
         return []
+    added = _optional(directory / "added_tokens.json").values
     try:
-        for number, token in settings.section("added_tokens_decoder").items():
-            if _text(token) == eos:
-                return [int(number)]
-        tokenizer = _optional(directory / "tokenizer.json")  # megabytes, so only when it is needed
-        vocab = tokenizer.section("model").get("vocab", {})
-        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
-        ids.update(_optional(directory / "added_tokens.json").values)
-        ids |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+        ids = {_text(token): number for number, token in settings.section("added_tokens_decoder").items()} | {**added}
+        if eos not in ids:  # tokenizer.json has megabytes, so it is the last resort
+            ids = _vocabulary(directory / "tokenizer.json")
         return [int(ids[eos])] if eos in ids else []
-    except (KeyError, TypeError) as error:
-        raise settings.error(f"cannot find the id of eos_token {eos!r} in the tokenizer's files: {error!r}") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise settings.error(
+            f"cannot look eos_token {eos!r} up in added_tokens_decoder or tokenizer.json: {error}"
+        ) from None
+
+
+def _vocabulary(path: Path) -> dict[str, int]:
+    if not path.exists():
+        return {}
+    tokenizer = json.loads(path.read_bytes())
+    vocab = tokenizer["model"]["vocab"]
+    ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
+    return ids | {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}

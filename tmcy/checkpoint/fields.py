@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from tmcy.core import files
 
 
 class CheckpointError(ValueError):
@@ -14,16 +15,12 @@ class CheckpointError(ValueError):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, in any Unicode encoding."""
     try:
-        content = json.loads(path.read_bytes())
+        return files.read_json(path)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object, not {type(content).__name__}")
-    return content
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def listing(names: Iterable[str], limit: int = 5) -> str:

@@ -20,10 +20,12 @@ def locate(
     download_dir: str | os.PathLike[str] | None = None,
     *,
     weights: bool = True,
+    code: bool = False,
 ) -> Path:
     """The directory `model`, or the local copy of the Hugging Face repository of that name.
 
-    Files that are not in the cache yet are downloaded; the weights only if `weights`.
+    Files that are not in the cache yet are downloaded; the weights only if `weights`, and
+    the Python files, which a tokenizer may need, only if `code`.
     """
     path = Path(model).expanduser()
     if model != "" and path.is_dir():
@@ -40,7 +42,7 @@ def locate(
             model,
             revision=revision,
             cache_dir=None if download_dir is None else Path(download_dir).expanduser(),
-            allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else []),
+            allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else []) + (["*.py"] if code else []),
             ignore_patterns=_OTHER_FORMATS,
         )
     except Exception as error:  # the hub's errors and its HTTP client's share no other base

@@ -25,7 +25,9 @@ class RopeConfig:
 
 def rope_parameters(config: Fields) -> dict[str, Any]:
     """What a config says about RoPE, in any spelling, as transformers 5 would spell it."""
-    parameters = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
+    parameters = {
+        key: config.get(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None
+    }
     if "rope_scaling" in config.values and not config.get("rope_scaling"):
         parameters["rope_type"] = "default"
     for key in ("rope_parameters", "rope_scaling"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import math
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from tmcy.checkpoint.config import ModelConfig
 from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import FLOAT_DTYPES, StoredTensor, stored_tensors
 from tmcy.checkpoint.tensors import TensorSpec, fused_tensors, tensor_specs
+from tmcy.core.checks import known_keys
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +104,7 @@ class ModelWeights:
         """Adopt a bucket of arrays, or raise an error that names the first unfit one."""
         bucket: dict[str, Array] = {}
         for name, source in tensors.items() if isinstance(tensors, Mapping) else tensors:
-            if name not in self.named:
-                nearest = difflib.get_close_matches(str(name), self.named, 1)
-                raise ValueError(f"the model has no tensor {name!r}" + "".join(f"; did you mean {n}?" for n in nearest))
+            known_keys("tensor", [name], self.named)
             if name in bucket:
                 raise ValueError(f"{name} is given twice")
             try:

@@ -37,7 +37,7 @@ class ReferenceDevice:
         self._budget = Budget(available_bytes() if capacity is None else capacity)
 
     def activate(self, stream: Handle | None = None) -> AbstractContextManager[object]:
-        return nullcontext() if stream is None else self.driver.using(stream.ptr)
+        return nullcontext() if stream is None else self.driver.using(stream)
 
     def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
         return np.dtype(np.float32)

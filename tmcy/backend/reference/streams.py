@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tmcy.backend.interface import Handle
 from tmcy.runtime.driver import Driver
 
 Work = Callable[[], object]
@@ -99,8 +100,8 @@ class HostDriver(Driver):
         return self._thread.stream or self._default_stream
 
     @contextmanager
-    def using(self, stream: int) -> Iterator[None]:
-        previous, self._thread.stream = self._thread.stream, self._handles[stream]
+    def using(self, stream: Handle) -> Iterator[None]:
+        previous, self._thread.stream = self._thread.stream, self._handles[stream.ptr]
         try:
             yield
         finally:
