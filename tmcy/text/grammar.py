@@ -14,7 +14,7 @@ import json
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -157,6 +157,17 @@ def translate(response_format: Mapping[str, Any]) -> str | None:
     if not isinstance(value, str):
         raise ValueError(f"response_format[{kind!r}] must be a string, not {checks.show(value)}")
     return grammar_from("grammar" if kind == "grammar" else "regex", value)
+
+
+def text_without(words: Iterable[str], added_ids: Iterable[int]) -> dict[str, str]:
+    """The `response_format` of any text that contains none of `words`.
+
+    Text in a grammar never matches the tokenizer's added tokens, so those to allow are given by id.
+    """
+    escaped = "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in word) for word in words)
+    ids = ",".join(map(str, sorted(added_ids)))
+    start = f"TEXT? (<[{ids}]> TEXT?)*" if ids else "TEXT?"
+    return {"type": "grammar", "grammar": f"start: {start}\nTEXT: /(?s:.+)/ & ~/(?s:.*)({escaped})(?s:.*)/"}
 
 
 def _schema_text(wrapper: Any) -> str:
