@@ -1,0 +1,139 @@
+"""One job while it runs: reads the engine's ids, and gives text."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+from tmcy.core.status import Status
+from tmcy.engine.output import RequestOutput
+from tmcy.pipeline.job import Job
+from tmcy.pipeline.response import Response
+from tmcy.text.streaming import Detokenizer, StopPhrases, StopStrings
+from tmcy.text.tokenizer import Tokenizer
+from tmcy.turbomind import TurboMind
+
+ERROR_CODES = {
+    Status.INVALID: "invalid_request",
+    Status.TOO_LONG: "context_length_exceeded",
+    Status.CONFLICT: "request_conflict",
+    Status.BUSY: "engine_unavailable",
+    Status.INACTIVE: "engine_unavailable",
+}
+"""Any other failure is an "internal_error"."""
+
+
+class Answer:
+    """The engine's threads only announce that there is news. All text work happens in `read`, on its caller's."""
+
+    def __init__(self, job: Job, engine: TurboMind, tokenizer: Tokenizer, stream: bool) -> None:
+        self._job = job
+        self._stream = stream
+        self._request = engine.create_request()
+        self._output: RequestOutput | None = None
+        self._phrases = StopPhrases(job.stop_phrases)
+        self._detokenizer = Detokenizer(
+            tokenizer.plain_spellings if job.asked.skip_special_tokens else tokenizer.spellings,
+            drop_first_space=job.starts_text and tokenizer.prefixes_space,
+        )
+        self._strings = StopStrings(job.stop_strings) if job.stop_strings else None
+        self._taken = 0  # ids read from the engine
+        self._given = 0  # ids passed on
+        self._whole = Response("", 0, 0)  # gathers the pieces when they are not wanted one by one
+
+    def start(self, notify: Callable[[Answer], None]) -> None:
+        """Submits the job. From then on `notify` is called, on any thread, when `read` may have something."""
+        job = self._job
+        if job.session is not None:
+            job.session.cancellers.add(self.cancel)
+        streams = self._stream or self._strings is not None
+        self._output = self._request.forward(
+            job.input_ids, job.config, stream_output=streams, callback=partial(notify, self)
+        )
+        notify(self)  # the callback may have come before there was an output to read
+
+    def cancel(self) -> None:
+        self._request.cancel()
+        self._leave_session()
+
+    def read(self) -> Response | None:
+        """What is new, if anything. Without streaming, nothing until the whole answer."""
+        output = self._output
+        if output is None:
+            return None
+        output.state.consume()  # so that the next token notifies again
+        done = output.done  # before the ids: an answer that is done has them all
+        ids, text = self._advance(output, done)
+        if not (ids or text or done):
+            return None
+        job, start = self._job, self._given
+        self._given += len(ids)
+        piece = Response(text, self._given, len(job.input_ids), None, ids, None, job.index, job.choice)
+        if job.asked.logprobs is not None:
+            piece.logprobs = output.logprobs_from(start)[: len(ids)]
+        if done:
+            self._conclude(piece, output)
+        if self._stream:
+            return piece
+        self._whole.extend(piece)
+        return self._whole if done else None
+
+    def _advance(self, output: RequestOutput, done: bool) -> tuple[list[int], str]:
+        """The ids and the text that have become certain."""
+        strings = self._strings
+        if strings is not None and strings.matched is not None:
+            return [], ""  # the engine ran on a little before it saw the cancellation
+        fresh = output.tokens(self._taken)
+        self._taken += len(fresh)
+        ids = self._phrases.push(fresh)
+        stop_ids: list[int] = []
+        if done:
+            rest, stop_ids = self._phrases.finish(stopped=output.finish_reason == "stop")
+            ids += rest
+            if self._job.asked.include_stop_str_in_output:
+                ids, stop_ids = ids + stop_ids, []
+        if strings is None:
+            text = self._detokenizer.push(ids)
+        else:
+            ids, text = self._up_to_stop_string(ids, strings)
+            if strings.matched is not None:
+                self._request.cancel()
+                return ids, text
+            if done:
+                text += strings.finish()
+        return (ids + stop_ids if self._job.keeps_stop_ids else ids), text
+
+    def _up_to_stop_string(self, ids: list[int], strings: StopStrings) -> tuple[list[int], str]:
+        """Goes token by token, so that the answer ends on the same one however many arrive together."""
+        asked, text = self._job.asked, ""
+        for count, token in enumerate(ids, 1):
+            new = self._detokenizer.push((token,))
+            text += new if self._given + count <= (asked.min_new_tokens or 0) else strings.push(new)
+            if strings.matched is not None:
+                return ids[:count], text + strings.matched if asked.include_stop_str_in_output else text
+        return ids, text
+
+    def _conclude(self, last: Response, output: RequestOutput) -> None:
+        job = self._job
+        self._output = None
+        self._leave_session()
+        matched = self._strings is not None and self._strings.matched is not None
+        last.finish_reason = "stop" if matched else output.finish_reason
+        if last.finish_reason == "error":
+            last.error_code, last.error_message = ERROR_CODES.get(output.status, "internal_error"), output.error
+            return
+        last.cached_tokens = output.metrics.cached_tokens
+        surplus = len(output.token_ids) - self._given if matched else 0
+        for name in ("logits", "last_hidden_state"):
+            if (rows := output.tensors.get(name)) is not None:
+                setattr(last, name, rows[: len(rows) - surplus])
+        if job.asked.prompt_logprobs is not None:
+            last.prompt_logprobs = output.prompt_logprobs
+        if job.asked.return_ppl and last.finish_reason != "abort":
+            scores = zip(output.prompt_logprobs, job.input_ids[1:], strict=True)
+            last.ppl = -statistics.fmean(score[token] for score, token in scores)
+
+    def _leave_session(self) -> None:
+        if self._job.session is not None:
+            self._job.session.cancellers.discard(self.cancel)

@@ -1,0 +1,294 @@
+"""`pipeline()` and the calls that it offers, with LMDeploy's names."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from tmcy.checkpoint import locate
+from tmcy.core import checks
+from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.pipeline.answer import Answer
+from tmcy.pipeline.batch import Batch
+from tmcy.pipeline.job import Job, JobMaker, is_one_prompt
+from tmcy.pipeline.response import Response
+from tmcy.pipeline.session import Session
+from tmcy.text.chat_template import ChatTemplate, ChatTemplateConfig
+from tmcy.text.tokenizer import Tokenizer
+from tmcy.turbomind import TurboMind
+
+logger = logging.getLogger(__name__)
+
+Configs = GenerationConfig | Iterable[GenerationConfig | None] | None
+"""One config for every prompt, or one for each."""
+
+LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
+
+def pipeline(
+    model_path: str | os.PathLike[str],
+    backend_config: TurbomindEngineConfig | Mapping[str, Any] | str | None = None,
+    chat_template_config: ChatTemplateConfig | None = None,
+    log_level: str | None = None,
+    max_log_len: int | None = None,
+    trust_remote_code: bool = False,
+    speculative_config: None = None,
+    allowed_media_domains: None = None,
+) -> Pipeline:
+    """Loads a model, from a directory or the Hugging Face hub, with its tokenizer and chat template.
+
+    Args:
+        log_level: Sets the level of the "tmcy" logger. At "INFO" it records each prompt.
+        max_log_len: How many characters of a prompt to record.
+        trust_remote_code: Allows a tokenizer that is Python code from the checkpoint.
+    """
+    if speculative_config is not None:
+        raise ValueError("speculative_config is not implemented")
+    if allowed_media_domains is not None:
+        raise ValueError("allowed_media_domains is not implemented: the models take only text")
+    if log_level is not None:
+        logging.getLogger("tmcy").setLevel(checks.choice("log_level", log_level.upper(), LOG_LEVELS))
+    config = parse_engine_config(backend_config)
+    weights = config.load_format != "random" and not config.empty_init
+    directory = locate(model_path, config.revision, config.download_dir, weights=weights, code=trust_remote_code)
+    with ThreadPoolExecutor(1, "tmcy-tokenizer") as pool:
+        loading = pool.submit(_load_text, directory, chat_template_config, trust_remote_code)
+        engine = TurboMind.from_pretrained(directory, config)
+        try:
+            return Pipeline(engine, *loading.result(), max_log_len=max_log_len)
+        except BaseException:
+            engine.close()
+            raise
+
+
+def _load_text(
+    directory: Path, template: ChatTemplateConfig | None, trust_remote_code: bool
+) -> tuple[Tokenizer, ChatTemplate]:
+    tokenizer = Tokenizer(directory, trust_remote_code)
+    return tokenizer, ChatTemplate(tokenizer, template)
+
+
+class Pipeline:
+    """An engine with a tokenizer. Any number of threads and event loops may use it at once.
+
+    A prompt is a string, a list of messages in OpenAI's form, or a list of token ids. `prompts` is
+    one prompt, or any iterable of them; it is read only as the engine has room. A prompt that cannot
+    be served gets a response with `finish_reason` "error", and the others go on.
+
+    Keyword arguments that a method does not name go to the chat template: `tools`, `enable_thinking`.
+    """
+
+    def __init__(
+        self, engine: TurboMind, tokenizer: Tokenizer, chat_template: ChatTemplate, max_log_len: int | None = None
+    ) -> None:
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.chat_template = chat_template
+        self.job_maker = JobMaker(tokenizer, chat_template, engine.model_config.eos_token_ids)
+        self._max_log_len = max_log_len
+
+    def infer(
+        self,
+        prompts: Any,
+        gen_config: Configs = None,
+        do_preprocess: bool = True,
+        adapter_name: None = None,
+        use_tqdm: bool = False,
+        **variables: Any,
+    ) -> Any:
+        """A `Response` for one prompt with `n` 1. Otherwise a list, ordered by prompt and then by choice.
+
+        `do_preprocess` wraps each string in the chat template, as a user's turn.
+        """
+        _refuse_adapter(adapter_name)
+        jobs = self._jobs(prompts, gen_config, do_preprocess, variables)
+        with closing(self.batch(jobs, stream=False).responses()) as responses:
+            return _in_order(_with_progress(responses, prompts, gen_config) if use_tqdm else responses, prompts)
+
+    __call__ = infer
+
+    def stream_infer(
+        self,
+        prompts: Any,
+        sessions: Session | Sequence[Session] | Configs = None,
+        gen_config: Configs = None,
+        do_preprocess: bool = True,
+        adapter_name: None = None,
+        stream_response: bool = True,
+        **variables: Any,
+    ) -> Generator[Response, None, None]:
+        """The pieces of all the answers as they come, told apart by `index` and `choice`.
+
+        Without `stream_response`, whole answers as they finish. Closing or dropping the generator
+        cancels those that are left. `sessions`, one for each prompt, serve only to `abort` it; a
+        config may stand in their place.
+        """
+        _refuse_adapter(adapter_name)
+        listed: Any = [sessions] if isinstance(sessions, Session) else sessions
+        if gen_config is None and not (isinstance(listed, Sequence) and listed and isinstance(listed[0], Session)):
+            listed, gen_config = None, listed
+        jobs = self._jobs(prompts, gen_config, do_preprocess, variables, listed)
+        return self.batch(jobs, stream_response).responses()
+
+    async def async_infer(
+        self, prompts: Any, gen_config: Configs = None, do_preprocess: bool = True, **variables: Any
+    ) -> Any:
+        """`infer` for asyncio. Cancelling the task cancels the requests."""
+        stream = self.async_stream_infer(prompts, gen_config, do_preprocess, stream_response=False, **variables)
+        async with aclosing(stream):
+            return _in_order([response async for response in stream], prompts)
+
+    def async_stream_infer(
+        self,
+        prompts: Any,
+        gen_config: Configs = None,
+        do_preprocess: bool = True,
+        stream_response: bool = True,
+        **variables: Any,
+    ) -> AsyncGenerator[Response, None]:
+        """`stream_infer` for asyncio. `prompts` is read on a worker thread."""
+        return self.batch(self._jobs(prompts, gen_config, do_preprocess, variables), stream_response).async_responses()
+
+    def session(self) -> Session:
+        return Session()
+
+    def chat(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        session: Session | None = None,
+        gen_config: GenerationConfig | None = None,
+        stream_response: bool = False,
+        adapter_name: None = None,
+        **variables: Any,
+    ) -> Any:
+        """Adds a turn to `session`, or to a new one. Returns the session or, with `stream_response`, the pieces.
+
+        A turn that fails, or whose stream is left unfinished, does not enter the history.
+        """
+        _refuse_adapter(adapter_name)
+        if gen_config is not None and gen_config.n != 1:
+            raise ValueError(f"a conversation takes one answer a turn, so n must be 1, not {gen_config.n}")
+        session = Session() if session is None else session
+        pieces = self._turn(prompt, session, gen_config, stream_response, variables)
+        if stream_response:
+            return pieces
+        for _ in pieces:
+            pass
+        return session
+
+    def get_ppl(self, input_ids: Sequence[int] | Iterable[Sequence[int]]) -> list[float]:
+        """The mean cross-entropy, in nats, of each list of ids. The perplexity is its exponential."""
+        scoring = GenerationConfig(max_new_tokens=0, return_ppl=True)
+        responses = self.infer([input_ids] if is_one_prompt(input_ids) else input_ids, scoring, do_preprocess=False)
+        for response in responses:
+            if response.ppl is None:
+                raise ValueError(f"cannot score input {response.index}: {response.error_message or 'it was aborted'}")
+        return [response.ppl for response in responses]
+
+    def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
+        """The level below `infer`, for a caller that makes its own jobs with `job_maker`."""
+        # Twice what runs at once: a finished request's successor is already tokenised and queued.
+        window = 2 * (self.engine.config.max_batch_size or 1)
+        return Batch(jobs, lambda job: Answer(job, self.engine, self.tokenizer, stream), window)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Pipeline:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _turn(
+        self, prompt: Any, session: Session, config: GenerationConfig | None, stream: bool, variables: dict[str, Any]
+    ) -> Generator[Response, None, None]:
+        messages = [*session.messages, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
+        jobs = self._jobs([messages], config, True, variables, [session])
+        whole = Response("", 0, 0)
+        with closing(self.batch(jobs, stream).responses()) as pieces:
+            for piece in pieces:
+                if whole.extend(piece).finish_reason is not None:
+                    session.response = whole
+                if piece.finish_reason not in (None, "error"):
+                    session.messages = [*messages, {"role": "assistant", "content": whole.text}]
+                    session.history.append((prompt, whole.text))
+                yield piece
+
+    def _jobs(
+        self,
+        prompts: Any,
+        configs: Configs,
+        templated: bool,
+        variables: dict[str, Any],
+        sessions: Sequence[Session] | None = None,
+    ) -> Iterator[Job | Response]:
+        """Checks the call now, and makes each job when it is drawn."""
+        if is_one_prompt(prompts):
+            prompts = [prompts]
+        if not isinstance(prompts, Iterable):
+            raise TypeError(f"prompts must be a prompt or an iterable of prompts, not {checks.show(prompts)}")
+        if isinstance(configs, (Mapping, str)) or not isinstance(configs, (GenerationConfig, Iterable, type(None))):
+            raise TypeError(
+                f"gen_config must be a GenerationConfig, or one for each prompt, not {checks.show(configs)}"
+            )
+        for name, values in (("configs", configs), ("sessions", sessions)):
+            if isinstance(values, Sized) and isinstance(prompts, Sized) and len(values) != len(prompts):
+                raise ValueError(f"there are {len(prompts)} prompts and {len(values)} {name}")
+        for name in variables.keys() & vars(_DEFAULT_CONFIG).keys():
+            raise TypeError(f"{name} belongs in a GenerationConfig, passed as gen_config")
+        variables = {**(variables.pop("chat_template_kwargs", None) or {}), **variables}
+        each = zip(prompts, configs, strict=True) if isinstance(configs, Iterable) else zip(prompts, repeat(configs))
+
+        def draw() -> Iterator[Job | Response]:
+            for index, (prompt, config) in enumerate(each):
+                if logger.isEnabledFor(logging.INFO):
+                    logger.info("prompt %d: %s", index, repr(prompt)[: self._max_log_len])
+                config = config or _DEFAULT_CONFIG
+                try:
+                    job = self.job_maker.make(prompt, config, templated, variables)
+                except ValueError as error:
+                    yield from _refusals(index, config, str(error))
+                    continue
+                job.index, job.session = index, sessions[index] if sessions else None
+                yield from job.choices()
+
+        return draw()
+
+
+_DEFAULT_CONFIG = GenerationConfig()
+
+
+def _refuse_adapter(adapter_name: object) -> None:
+    if adapter_name is not None:
+        raise ValueError("adapter_name is not implemented; merge the adapter into the checkpoint")
+
+
+def _refusals(index: int, config: GenerationConfig, message: str) -> Iterator[Response]:
+    for choice in range(config.n if isinstance(config.n, int) and config.n > 0 else 1):
+        yield Response(
+            "", 0, 0, "error", index=index, choice=choice, error_code="invalid_request", error_message=message
+        )
+
+
+def _in_order(responses: Iterable[Response], prompts: Any) -> Response | list[Response]:
+    ordered = sorted(responses, key=lambda response: (response.index, response.choice))
+    return ordered[0] if is_one_prompt(prompts) and len(ordered) == 1 else ordered
+
+
+def _with_progress(responses: Iterable[Response], prompts: Any, configs: Configs) -> Iterable[Response]:
+    from tqdm import tqdm
+
+    count = 1 if is_one_prompt(prompts) else len(prompts) if isinstance(prompts, Sized) else None
+    if isinstance(configs, Iterable):
+        total = sum(config.n if config else 1 for config in configs) if isinstance(configs, Sequence) else None
+    else:
+        total = count and count * (configs.n if configs else 1)
+    return tqdm(responses, total=total, unit="answer")

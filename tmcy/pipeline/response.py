@@ -1,0 +1,52 @@
+"""What the pipeline returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Response:
+    """An answer or, when streaming, what is new in it. Counts are always those of the answer so far.
+
+    Attributes:
+        finish_reason: "stop", "length", "abort" or "error". None until the last piece, which alone
+            carries `logits`, `last_hidden_state`, `prompt_logprobs`, `ppl`, `cached_tokens` and errors.
+        token_ids: Without the stop token, unless `include_stop_str_in_output`. When a stop string
+            ends the answer, they run to the token that completed it.
+        logprobs: For each of `token_ids`, a dict from id to log-probability.
+        prompt_logprobs: The same for each token of the prompt after the first.
+        ppl: The prompt's mean cross-entropy, if `return_ppl`.
+        index: The prompt's place in the input.
+        choice: Which of the prompt's `n` answers this is.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache.
+        error_code: "invalid_request", "context_length_exceeded", "request_conflict",
+            "engine_unavailable" or "internal_error".
+    """
+
+    text: str
+    generate_token_len: int
+    input_token_len: int
+    finish_reason: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] | None = None
+    index: int = 0
+    choice: int = 0
+    logits: Any = None
+    last_hidden_state: Any = None
+    prompt_logprobs: list[dict[int, float]] | None = None
+    ppl: float | None = None
+    cached_tokens: int = 0
+    error_code: str | None = None
+    error_message: str | None = None
+
+    def extend(self, later: Response) -> Response:
+        """Takes in the next piece of the same answer, and returns this response."""
+        text, token_ids, logprobs = self.text + later.text, self.token_ids, self.logprobs
+        token_ids += later.token_ids
+        if later.logprobs is not None:
+            logprobs = [] if logprobs is None else logprobs
+            logprobs += later.logprobs
+        vars(self).update(vars(later), text=text, token_ids=token_ids, logprobs=logprobs)
+        return self
