@@ -1,0 +1,59 @@
+# Each target installs what it needs into $(VENV), once.
+
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+
+# cuda12 or cuda13, by the NVIDIA driver; empty where there is no GPU.
+CUDA ?= $(shell $(PYTHON) -c 'import ctypes as c; driver, version = c.CDLL("libcuda.so.1"), c.c_int(); \
+	assert driver.cuInit(0) == 0; driver.cuDriverGetVersion(c.byref(version)); \
+	print("cuda13" if version.value >= 13000 else "cuda12")' 2>/dev/null)
+
+# The tests use PyTorch on the CPU only. Name an index of its CPU wheels to avoid the large CUDA build.
+TORCH_INDEX ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+RUNTIME := $(wildcard tmcy/runtime/*.pyx tmcy/runtime/*.pxd)
+
+.PHONY: demo install test lint sanitize clean
+
+demo: install
+	$(BIN)/tmcy generate "$(MODEL)" "$(PROMPT)" --max-new-tokens 128
+
+install: $(VENV)/.built
+
+test: $(VENV)/.test-tools $(VENV)/.built
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.test-tools $(VENV)/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(RUNTIME)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf build dist tmcy/runtime/*.so tmcy/runtime/*.cpp $(VENV)/.built
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py | $(BIN)/python
+	@echo "Installing into $(VENV) and compiling the runtime, for $(or $(CUDA),the CPU: no NVIDIA GPU was found)."
+	$(INSTALL) "setuptools>=77" "cython>=3.1"
+	$(INSTALL) --no-build-isolation --editable ".[serve$(CUDA:%=,%)]"
+	touch $@ $(VENV)/.built
+
+$(VENV)/.built: $(RUNTIME) | $(VENV)/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+# "tmcy" here is the copy just installed, so nothing is compiled again. The last step puts back the CUDA
+# bindings that tmcy wants, which PyTorch's CUDA build may have replaced.
+$(VENV)/.test-tools: $(VENV)/.installed
+	@echo "Installing the test tools into $(VENV)."
+	$(INSTALL) $(TORCH_INDEX:%=--extra-index-url %) "tmcy[test]"
+	$(INSTALL) --no-warn-conflicts "$(if $(CUDA),tmcy[$(CUDA)],cuda-bindings==12.*)"
+	touch $@
