@@ -18,6 +18,6 @@ extensions = [
 ]
 
 setup(
-    ext_modules=cythonize(extensions, language_level=3),
+    ext_modules=cythonize(extensions, language_level=3, compiler_directives={"cdivision": True, "auto_pickle": False}),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

@@ -1,1 +1,39 @@
 """tmcy: an LLM inference engine."""
+
+from tmcy.comm.host_comm import HostComm
+from tmcy.core.batch_op import BatchOp
+from tmcy.core.engine_config import TurbomindEngineConfig
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.session_param import SessionParam
+from tmcy.core.status import Status
+from tmcy.core.tensor_map import TensorMap
+from tmcy.engine.metrics import ScheduleMetrics
+from tmcy.engine.model_request import ModelRequest
+from tmcy.engine.output import RequestOutput
+from tmcy.generation import Generation, GenerationRequest
+from tmcy.pipeline import Pipeline, Response, Session, pipeline
+from tmcy.runtime.request_metrics import RequestMetrics
+from tmcy.text.chat_template import ChatTemplateConfig
+from tmcy.turbomind import TurboMind
+
+__all__ = [
+    "BatchOp",
+    "ChatTemplateConfig",
+    "Generation",
+    "GenerationConfig",
+    "GenerationRequest",
+    "HostComm",
+    "ModelRequest",
+    "Pipeline",
+    "RequestMetrics",
+    "RequestOutput",
+    "Response",
+    "ScheduleMetrics",
+    "Session",
+    "SessionParam",
+    "Status",
+    "TensorMap",
+    "TurboMind",
+    "TurbomindEngineConfig",
+    "pipeline",
+]

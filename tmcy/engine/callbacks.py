@@ -1,0 +1,112 @@
+"""Runs callers' callbacks where they can hold up nothing else."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from tmcy.engine.request import Request
+
+logger = logging.getLogger(__name__)
+
+PATIENCE = 0.1
+"""Seconds that one callback may keep the others waiting."""
+
+_MAX_THREADS = 64
+
+
+class CallbackRunner:
+    """One thread calls back, in order. When a callback stalls it, `relieve` starts another in its place.
+
+    One request's callbacks never overlap, and news that arrives while one waits or runs makes one more call.
+
+    Args:
+        ffi_ctx_factory: its result is entered around each callback, or if it is no context manager, held.
+    """
+
+    def __init__(self, ffi_ctx_factory: Callable[[], object] | None) -> None:
+        self._ffi_ctx_factory = ffi_ctx_factory or nullcontext
+        self._changed = threading.Condition()
+        self._pending: OrderedDict[Request, None] = OrderedDict()
+        self._running: set[Request] = set()
+        self._threads: list[threading.Thread] = []  # the last is the one on duty
+        self._busy_since: float | None = None
+        self._closed = False
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._pending)
+
+    def schedule(self, requests: Iterable[Request]) -> None:
+        with self._changed:
+            self._pending.update(dict.fromkeys(requests))
+            self._changed.notify_all()
+
+    def relieve(self) -> None:
+        """See to it that a thread is free for the callbacks that wait."""
+        with self._changed:
+            stalled = self._busy_since is not None and time.monotonic() - self._busy_since > PATIENCE
+            if (stalled or not self._threads) and self._next() and len(self._threads) < _MAX_THREADS:
+                self._busy_since = None
+                self._threads.append(threading.Thread(target=self._serve, name="tmcy-callbacks", daemon=True))
+                self._threads[-1].start()
+
+    def close(self, timeout: float) -> None:
+        """Wait at most `timeout` seconds for the callbacks that are due. The threads end after the last."""
+        deadline = time.monotonic() + timeout
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            while set(self._threads) - {threading.current_thread()} or self._next():
+                if time.monotonic() > deadline:
+                    return
+                self.relieve()
+                self._changed.wait(PATIENCE)
+
+    def call(self, request: Request) -> None:
+        """Call back now, unless the caller has already seen the request's state."""
+        state = request.ledger.state
+        if request.announced is not None and state in (request.announced, request.mailbox.consumed):
+            return
+        request.announced = state
+        try:
+            context = self._ffi_ctx_factory()
+            with context if isinstance(context, AbstractContextManager) else nullcontext():
+                if request.callback is not None:
+                    request.callback()
+        except BaseException:  # even SystemExit must not end the thread
+            logger.exception("A request's callback raised")
+
+    def _next(self) -> Request | None:
+        return next((request for request in self._pending if request not in self._running), None)
+
+    def _serve(self) -> None:
+        while self._call_next():
+            pass
+        with self._changed:
+            self._threads.remove(threading.current_thread())
+            self._changed.notify_all()
+
+    def _call_next(self) -> bool:
+        """False when this thread is no longer needed."""
+        thread = threading.current_thread()
+        with self._changed:
+            while not (request := self._next()):
+                if self._closed:
+                    return False
+                self._changed.wait()
+            del self._pending[request]
+            self._running.add(request)
+            self._busy_since = time.monotonic()
+        self.call(request)
+        with self._changed:
+            self._running.remove(request)
+            if self._threads[-1] is thread:
+                self._busy_since = None
+                return True
+            self._changed.notify_all()
+            return False

@@ -1,0 +1,200 @@
+"""From the arguments of `forward` to a queued request."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tmcy.backend.interface import Device
+from tmcy.checkpoint import ModelConfig
+from tmcy.core import checks
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.session_param import SessionParam
+from tmcy.core.status import Refusal, Status
+from tmcy.engine.engine import Engine
+from tmcy.engine.gateway import Gateway
+from tmcy.engine.inputs import CallerArrays
+from tmcy.engine.ledger import Ledger
+from tmcy.engine.output import RequestOutput
+from tmcy.engine.preparer import Preparer
+from tmcy.engine.request import Request, Work
+from tmcy.engine.sessions import Sessions
+from tmcy.generation.keys import Grammars, Guide
+from tmcy.generation.recipe import make_recipe
+
+logger = logging.getLogger(__name__)
+
+_Stage = tuple[Preparer, Callable[[], None]]
+
+
+class Intake:
+    """Does on the caller's thread whatever can fail for one request, so that nothing can in a step.
+
+    Two things would block the caller, and have a thread each: waiting for the caller's stream, and
+    compiling a grammar. Meanwhile the request holds its place in the queue, and others pass it.
+    """
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        engine: Engine,
+        device: Device,
+        model: ModelConfig,
+        grammars: Grammars,
+        *,
+        share_prefixes: bool,
+    ) -> None:
+        self.sessions = Sessions(share_prefixes=share_prefixes, forget=engine.forget)
+        self._gateway, self._engine, self._device, self._model, self._grammars = (
+            gateway,
+            engine,
+            device,
+            model,
+            grammars,
+        )
+        with device.activate():
+            self._stream = device.stream()
+        self._waiter = Preparer("tmcy-inputs")
+        self._compiler = Preparer("tmcy-grammars")
+        gateway.on_end = self._settle
+
+    def submit(
+        self,
+        owner: object,
+        inputs: tuple[object, object, object],
+        config: GenerationConfig | None,
+        session: SessionParam | None,
+        *,
+        streaming: bool,
+        callback: Callable[[], object] | None,
+    ) -> RequestOutput:
+        """`inputs` are the ids, the embeddings and their ranges."""
+        ledger = Ledger(next(self._gateway.tickets))
+        output = RequestOutput(ledger, self._device, self._gateway.cancel)
+        request = Request(ledger, output.state, owner, callback, streaming)
+        if streaming:
+            ledger.progress.watch()
+        try:
+            self._gateway.check_open()
+            stages = self._build(request, inputs, config, session)
+            self._gateway.submit(request, ready=not stages)
+            self._prepare(request, stages)
+        except (Refusal, ValueError, MemoryError) as error:
+            ledger.taps = None
+            self._gateway.refuse(request, _as_refusal(error))
+        except BaseException as error:  # Ctrl-C, say: nobody gets the output, so nothing may stay behind
+            request.callback = None
+            self._gateway.abandon(request, _as_refusal(error))
+            raise
+        return output
+
+    def cancel(self, ticket: int) -> None:
+        self._gateway.cancel(ticket)
+
+    def end_session(self, session_id: int) -> Status:
+        status = self.sessions.end(session_id)
+        self._engine.catch_up()
+        return status
+
+    def close(self) -> None:
+        for preparer in (self._waiter, self._compiler):
+            preparer.close(timeout=1.0)
+        self.sessions.clear()
+
+    def _build(
+        self,
+        request: Request,
+        inputs: tuple[object, object, object],
+        config: GenerationConfig | None,
+        session: SessionParam | None,
+    ) -> list[_Stage]:
+        """Fill in `request.work`, and return what must still be done before it can run."""
+        if not isinstance(config, GenerationConfig | None):
+            raise ValueError(f"gen_config must be a GenerationConfig, not {checks.show(config)}")
+        if not isinstance(session, SessionParam | None):
+            raise ValueError(f"session must be a SessionParam, not {checks.show(session)}")
+        config = config.snapshot() if config else GenerationConfig()
+        session = session and SessionParam(session.id, session.step, session.start, session.end)
+        ledger, shape = request.ledger, self._model.shape
+        arrays = CallerArrays(self._device, shape)
+        turn = arrays.read_prompt(*inputs)
+        request.session_id = session.id if session else None
+        prompt, space = self.sessions.begin(session, turn, ledger)
+        self._check_length(prompt.length, turn.length, draws=config.max_new_tokens != 0)
+        recipe = make_recipe(
+            config,
+            prompt_length=prompt.length,
+            session_len=self._engine.session_len,
+            vocab=shape.vocab,
+            eos_ids=self._model.eos_token_ids,
+        )
+        work = request.work = Work(prompt, recipe, space)
+        ledger.prompt_length, ledger.wants_logprobs = prompt.length, config.logprobs is not None
+        ledger.taps = arrays.make_taps(config, prompt.length - turn.length, prompt.length, recipe.max_length)
+
+        stages: list[_Stage] = []
+        if arrays.mark():
+            stages.append((self._waiter, partial(self._wait_for, arrays)))
+        if recipe.guided:
+            stages.append((self._compiler, partial(self._compile, work, ledger, _private_copy(config.response_format))))
+        return stages
+
+    def _check_length(self, length: int, new: int, *, draws: bool) -> None:
+        limit = self._engine.session_len
+        if length + draws <= limit:
+            return
+        what = f"the input has {length} tokens" + (f" ({length - new} from the session)" if length > new else "")
+        why = f"session_len is {limit}"
+        if limit < self._engine.limits.session_len:
+            why = f"the KV cache holds only {limit} (see cache_max_entry_count)"
+        raise Refusal(Status.TOO_LONG, f"{what}, and {why}" + (", which must leave room for a new one" * draws))
+
+    def _prepare(self, request: Request, stages: Sequence[_Stage]) -> None:
+        if stages:
+            stages[0][0].submit(partial(self._run_stage, request, stages))
+
+    def _run_stage(self, request: Request, stages: Sequence[_Stage]) -> None:
+        if request.ledger.progress.ending:
+            return
+        try:
+            stages[0][1]()
+        except BaseException as error:  # a panic in the grammar engine is no Exception
+            if not isinstance(error, ValueError):
+                logger.exception("Preparing a request failed")
+            self._gateway.withdraw(request, _as_refusal(error))
+            return
+        self._prepare(request, stages[1:])
+        if len(stages) == 1:
+            self._gateway.queue.promote(request.ticket)
+
+    def _wait_for(self, arrays: CallerArrays) -> None:
+        with self._device.activate(self._stream):
+            arrays.wait()
+
+    def _compile(self, work: Work, ledger: Ledger, response_format: Mapping[str, Any]) -> None:
+        work.guide = Guide(self._grammars.matcher(response_format), ledger.progress.tokens, ledger.fail)
+
+    def _settle(self, request: Request) -> None:
+        if request.session_id is not None:
+            self.sessions.settle(request.session_id)
+
+
+def _private_copy(response_format: Any) -> Mapping[str, Any]:
+    try:
+        return copy.deepcopy(dict(response_format))
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"response_format is not plain JSON data: {error}") from None
+
+
+def _as_refusal(error: BaseException) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, MemoryError):
+        hint = "ask for fewer output rows, or lower cache_max_entry_count"
+        return Refusal(Status.OUT_OF_MEMORY, f"there is no room for the request's own arrays ({error}); {hint}")
+    if isinstance(error, ValueError):
+        return Refusal(Status.INVALID, str(error))
+    return Refusal(Status.FAIL, f"{type(error).__name__}: {error}")

@@ -1,0 +1,78 @@
+"""How much an engine takes on, and how much memory it takes for that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tmcy.backend.interface import Device
+from tmcy.backend.layouts import BLOCK_TOKENS
+from tmcy.core.engine_config import TurbomindEngineConfig
+
+MAX_WAITING = 2**18
+"""The most requests that may wait for a slot."""
+
+MAX_SHARED_BLOCKS = 2**18
+"""A share of free memory never gives more blocks than this: 16 million tokens, which the host must index."""
+
+CPU_CACHE_BYTES = 2 << 30
+"""On the CPU, a share of free memory never gives more than this, unless `cache_max_bytes` does."""
+
+_BATCH_SIZES = {"H100": 1024, "H200": 1024, "H800": 1024, "A100": 384, "A800": 384}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that buffers are allocated for."""
+
+    session_len: int
+    max_batch_size: int
+    prefill_tokens: int
+    phases: int
+
+    @staticmethod
+    def of(config: TurbomindEngineConfig) -> Limits:
+        assert config.session_len and config.max_batch_size, "the config must have been resolved"
+        prefill_tokens = min(config.max_prefill_token_num, config.session_len * config.max_batch_size)
+        return Limits(config.session_len, config.max_batch_size, prefill_tokens, 2 if config.async_ else 1)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.prefill_tokens + self.max_batch_size
+
+
+def default_batch_size(device: Device) -> int:
+    if device.kind == "cpu":
+        return 64
+    return next((size for card, size in _BATCH_SIZES.items() if card in device.name), 128)
+
+
+def cache_blocks(config: TurbomindEngineConfig, device: Device, block_bytes: int) -> int:
+    """The KV cache's size, now that everything else is allocated. Raises MemoryError, saying what to change."""
+    free, entries, cap = device.free_bytes(), config.cache_max_entry_count, config.cache_max_bytes
+    one_block = f"one block of the KV cache ({BLOCK_TOKENS} tokens) takes {size_text(block_bytes)}"
+    if cap is not None and cap < block_bytes:
+        raise MemoryError(f"cache_max_bytes is {cap}, but {one_block}; raise it")
+    blocks = int(entries) if entries >= 1 else min(int(entries * free) // block_bytes, MAX_SHARED_BLOCKS)
+    if cap is not None:
+        blocks = min(blocks, cap // block_bytes)
+    elif entries < 1 and device.kind == "cpu":
+        blocks = min(blocks, max(1, CPU_CACHE_BYTES // block_bytes))
+    if blocks == 0:
+        raise MemoryError(
+            f"{one_block}, more than {entries:g} of the {size_text(free)} left on {device.name}; raise "
+            "cache_max_entry_count, or lower max_batch_size, max_prefill_token_num or session_len"
+        )
+    if blocks * block_bytes > free:
+        raise MemoryError(
+            f"{blocks} blocks of KV cache need {size_text(blocks * block_bytes)}, and {device.name} has "
+            f"{size_text(free)} left; lower cache_max_entry_count to {free // block_bytes} or less, or to a fraction"
+        )
+    return blocks
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.4g} GiB"

@@ -1,0 +1,62 @@
+"""The handle through which requests are made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.session_param import SessionParam
+from tmcy.core.status import Status
+from tmcy.engine.intake import Intake
+from tmcy.engine.output import RequestOutput
+
+
+class ModelRequest:
+    """Submits requests, and remembers the latest. It is cheap, and stays valid through sleep and updates."""
+
+    def __init__(self, intake: Intake, owner: object) -> None:
+        self._intake = intake
+        self._owner = owner
+        self._ticket: int | None = None
+
+    def forward(
+        self,
+        input_ids: Any,
+        gen_config: GenerationConfig | None = None,
+        *,
+        session: SessionParam | None = None,
+        input_embeddings: Any = None,
+        input_embedding_ranges: Any = None,
+        stream_output: bool = False,
+        callback: Callable[[], object] | None = None,
+    ) -> RequestOutput:
+        """Submit a request and return at once. One that cannot be served ends with an error status.
+
+        The arguments are copied, device arrays in the order of the caller's current stream.
+
+        Args:
+            input_ids: a list of ids, or a one-dimensional integer array on the host or the device.
+            input_embeddings: [rows, hidden], or a list with such an array for each range.
+            input_embedding_ranges: the half-open, ascending ranges of `input_ids` that those rows replace.
+            stream_output: call back on new tokens too, and not only at the end.
+            callback: takes no arguments. It runs on a thread of the Gateway's, perhaps before this returns.
+        """
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be callable, not {type(callback).__name__}")
+        inputs = input_ids, input_embeddings, input_embedding_ranges
+        output = self._intake.submit(
+            self._owner, inputs, gen_config, session, streaming=bool(stream_output), callback=callback
+        )
+        if not output.done:
+            self._ticket = output.ticket
+        return output
+
+    def cancel(self) -> None:
+        """Cancel the latest request that was accepted, unless it has ended."""
+        if self._ticket is not None:
+            self._intake.cancel(self._ticket)
+
+    def end(self, session_id: int) -> Status:
+        """Forget an idle session. Returns OK, or INVALID if there is none, or CONFLICT if it is running."""
+        return self._intake.end_session(session_id)

@@ -1,0 +1,115 @@
+"""Conversations that outlast their requests."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tmcy.core.session_param import SessionParam
+from tmcy.core.status import Refusal, Status
+from tmcy.engine.ledger import Ledger
+from tmcy.engine.prompt import Prompt
+from tmcy.engine.request import Space
+
+_SHARED = 0
+
+
+class _Turn(NamedTuple):
+    ledger: Ledger
+    prompt: Prompt
+    last: bool
+
+
+@dataclass
+class _Session:
+    space: int
+    history: Prompt | None = None
+
+
+class Sessions:
+    """Each session's history, and each request's space in the prefix cache. Safe from any thread.
+
+    A session is only its tokens. Its keys and values stay in the cache like anyone's, until they are
+    evicted, and the next turn finds what is left of them by its prefix. Without prefix caching every
+    session, and every request outside one, has a space of its own.
+
+    A turn enters the history when it is next looked at after its end, so the step loop has no part in
+    this. A turn that fails, or is cancelled before it runs, leaves the history as it was.
+
+    Args:
+        forget: called with a private space whose blocks nobody can use any more.
+    """
+
+    def __init__(self, *, share_prefixes: bool, forget: Callable[[int], object]) -> None:
+        self._spaces = itertools.repeat(_SHARED) if share_prefixes else itertools.count(1)
+        self._forget = forget
+        self._lock = threading.RLock()
+        self._sessions: dict[int, _Session] = {}
+        self._turns: dict[int, _Turn] = {}
+
+    def begin(self, param: SessionParam | None, prompt: Prompt, ledger: Ledger) -> tuple[Prompt, Space]:
+        """Start a turn, and return its whole input. Raises Refusal."""
+        if param is None:
+            space = next(self._spaces)
+            return prompt, Space(space, transient=space != _SHARED)
+        with self._lock:
+            self.settle(param.id)
+            if param.id in self._turns:
+                raise Refusal(Status.CONFLICT, f"session {param.id} is still running a request")
+            if param.id not in self._sessions:
+                if not param.start:
+                    raise Refusal(Status.INVALID, f"there is no session {param.id}; begin one with start=True")
+                self._sessions[param.id] = _Session(next(self._spaces))
+            session = self._sessions[param.id]
+            if session.history is not None and not param.start:
+                history = session.history if param.step < 0 else session.history.first(param.step)
+                prompt = history.followed_by(prompt)
+            self._turns[param.id] = _Turn(ledger, prompt, param.end)
+            return prompt, Space(session.space, param.end and session.space != _SHARED, session.history is not None)
+
+    def end(self, session_id: int) -> Status:
+        """Forget an idle session: OK, or INVALID if there is none, or CONFLICT if it is running."""
+        with self._lock:
+            self.settle(session_id)
+            if session_id in self._turns:
+                return Status.CONFLICT
+            if session_id not in self._sessions:
+                return Status.INVALID
+            self._erase(session_id)
+            return Status.OK
+
+    def settle(self, session_id: int) -> None:
+        """If the session's turn has ended, let it take effect."""
+        with self._lock:
+            turn = self._turns.get(session_id)
+            if turn is None or not turn.ledger.progress.ending:
+                return
+            del self._turns[session_id]
+            session, state = self._sessions[session_id], turn.ledger.state
+            if turn.last and state.status in (Status.FINISH, Status.CANCEL):
+                self._erase(session_id)
+            elif state.seq_len:
+                session.history = turn.prompt.followed_by(Prompt.of(np.array(turn.ledger.progress.tokens(), np.int32)))
+            elif session.history is None:
+                self._erase(session_id)
+
+    def count_idle(self) -> int:
+        with self._lock:
+            for session_id in list(self._turns):
+                self.settle(session_id)
+            return len(self._sessions) - len(self._turns)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._sessions.clear()
+            self._turns.clear()
+
+    def _erase(self, session_id: int) -> None:
+        session = self._sessions.pop(session_id)
+        if session.space != _SHARED:
+            self._forget(session.space)

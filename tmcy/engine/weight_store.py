@@ -1,0 +1,135 @@
+"""One rank's weights through their life: filled, edited, put to sleep and woken."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from tmcy.backend.interface import Device
+from tmcy.backend.layouts import Array
+from tmcy.checkpoint import ModelConfig, ModelWeights
+from tmcy.core.engine_config import TurbomindEngineConfig
+from tmcy.core.tensor_map import TensorMap
+from tmcy.engine.limits import size_text
+
+
+class WeightStore:
+    """Call its methods with the device active and no step in flight. Their writes are complete on return.
+
+    Attributes:
+        version: 0 for the weights as they were first filled; each later change takes the next number.
+    """
+
+    def __init__(self, directory: Path, model: ModelConfig, device: Device, config: TurbomindEngineConfig) -> None:
+        self._directory, self._device, self._config = directory, device, config
+        self._versions = itertools.count(1)
+        self._torn: set[str] = set()  # being written
+        self._lent: list[str] = []  # unfilled when the caller got them to edit
+        self.version = 0
+        self.resident = True
+        self._discarded = False
+        self.arena = device.arena()
+        try:
+            self.weights = self._allocate(model)
+            self._fill()
+        except BaseException:
+            self.close()
+            raise
+
+    def unfilled(self) -> list[str]:
+        return list(dict.fromkeys([*self.weights.unfilled(), *sorted(self._torn)]))
+
+    def lend(self) -> TensorMap:
+        """The storage, by name. Each unfilled tensor gets a NaN at its end, by which `take_back` sees a write."""
+        for name in self.weights.unfilled():
+            if name not in self._lent:
+                self._device.copy(np.array([np.nan], np.float32), out=self._last_element(name))
+                self._lent.append(name)
+        self._finish()
+        return TensorMap(self.weights.named)
+
+    def take_back(self) -> None:
+        """Accept the caller's edits, made on the current stream."""
+        probes = {name: self._device.to_host(self._last_element(name)).astype(np.float32) for name in self._lent}
+        if written := [name for name, probe in probes.items() if not np.isnan(probe[0])]:
+            self.weights.mark_filled(written)
+            self._forget_lent(written)
+        self._finish()
+
+    def write(self, bucket: dict[str, Array]) -> None:
+        """Copy in a bucket that `ModelWeights.check` has passed. If that is cut short, its tensors are unfilled."""
+        self._torn.update(bucket)
+        self.weights.update(bucket)
+        self._finish()
+        self._torn.difference_update(bucket)
+        self._forget_lent(bucket)
+
+    def advance_version(self) -> None:
+        self.version = next(self._versions)
+
+    def release(self, *, keep: bool) -> None:
+        self._finish()
+        self.arena.release(keep=keep)
+        self.resident = False
+        if not keep:
+            self.weights.discard()
+            self._torn.clear()
+            self._lent.clear()
+            self._discarded = True
+
+    def restore(self) -> None:
+        try:
+            self.arena.restore()
+        except MemoryError as error:
+            raise MemoryError(
+                f"the weights need {size_text(self.arena.nbytes)} to wake, and {self._device.name} has "
+                f"{size_text(self._device.free_bytes())} free; free some memory and call wake_up again"
+            ) from error
+        self.resident = True
+        if self._discarded:
+            self._fill()
+            self._discarded = False
+
+    def close(self) -> None:
+        self._finish()
+        self.arena.close()
+
+    def _allocate(self, model: ModelConfig) -> ModelWeights:
+        device = self._device
+        needed, free = ModelWeights.bytes_needed(model, device), device.free_bytes()
+        shortage = MemoryError(
+            f"the weights need {size_text(needed)}, and {device.name} has {size_text(free)} free; use a smaller "
+            "model, or free some memory (another engine can sleep, or take a lower cache_max_entry_count)"
+        )
+        if needed > free:
+            raise shortage
+        try:
+            return ModelWeights(model, device, self.arena)
+        except MemoryError as error:
+            raise shortage from error
+
+    def _fill(self) -> None:
+        if self._config.empty_init:
+            return
+        if self._config.load_format == "random":
+            self.weights.randomize()
+        else:
+            self.weights.load(self._directory)
+        self._finish()
+        self.version = 0
+
+    def _forget_lent(self, names: Iterable[str]) -> None:
+        filled = set(names)
+        self._lent = [name for name in self._lent if name not in filled]
+
+    def _last_element(self, name: str) -> Array:
+        return self.weights.named[name].reshape(-1)[-1:]
+
+    def _finish(self) -> None:
+        """Wait for the current stream, which the engine's own streams know nothing about."""
+        event = self._device.event()
+        self._device.driver.record(event.ptr, self._device.current_stream().ptr)
+        self._device.driver.synchronize(event.ptr)

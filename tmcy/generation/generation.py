@@ -1,0 +1,138 @@
+"""The four modules of generation behind one `run`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tmcy.backend.interface import Arena, Device, SamplingOps
+from tmcy.backend.select import open_device
+from tmcy.comm.host_comm import HostComm
+from tmcy.core import checks
+from tmcy.core.batch_op import BatchOp
+from tmcy.core.tensor_map import TensorMap
+from tmcy.generation.guided_decoding import GuidedDecoding
+from tmcy.generation.keys import Grammars
+from tmcy.generation.logits_processor import LogitsProcessor
+from tmcy.generation.roster import Roster
+from tmcy.generation.sampling import Sampling
+from tmcy.generation.slot_store import SlotStore
+from tmcy.generation.stop_criteria import StopCriteria
+
+
+class Generation:
+    """Turns logits into tokens, inside an engine or alone on a caller's logits.
+
+    Alone, each step is these four calls of `run(op, phase, env)`, where `env` is a dict or a TensorMap:
+
+        SETUP    reads env["requests"]: a `GenerationRequest` for each row of logits. One that is new
+                 gets a slot; one that has finished is skipped, and its row of the results is undefined.
+        FORWARD  reads env["logits"]: [rows, vocab_size or vocab_size_padded] of any float type and
+                 strides, which it leaves as they are. It writes env["output_ids"] and env["outcomes"]
+                 (`Outcome` codes, 0 to go on): new int32 device arrays [rows].
+        FETCH    queues the download of the results.
+        UPDATE   waits for that download, and fills in the requests. A finished one loses its slot.
+
+    Only UPDATE waits. With two phases, a step's first three calls may come before the previous step's
+    UPDATE, unless a request has a grammar. ADD gives env["requests"] their slots early, and DEL drops
+    them unfinished. Work is queued on the caller's current stream.
+
+    Args:
+        data_type: the type of the model's logits. They are processed in float32 whatever it is.
+        tp_group: the ranks that share the model, or None.
+        device: a `Device`, or "auto", "cuda" or "cpu".
+        eos_ids: these end a request unless its config has `ignore_eos`.
+        grammars: compiles `response_format`; see `tmcy.text.grammar.GrammarCompiler`.
+        arena, ops: an engine's own. The engine then keeps the slots and reads the results itself, and
+            `env` holds the keys of `tmcy.generation.keys`.
+    """
+
+    def __init__(
+        self,
+        data_type: DTypeLike,
+        max_batch_size: int,
+        session_len: int,
+        vocab_size: int,
+        vocab_size_padded: int,
+        tp_group: HostComm | None,
+        phases: int,
+        *,
+        device: Any = "auto",
+        eos_ids: Sequence[int] = (),
+        grammars: Grammars | None = None,
+        arena: Arena | None = None,
+        ops: SamplingOps | None = None,
+    ) -> None:
+        if "float" not in np.dtype(data_type).name:
+            raise ValueError(f"data_type must be a floating-point type, not {np.dtype(data_type)}")
+        if tp_group is not None and tp_group.n_ranks != 1:
+            raise ValueError(f"tp_group has {tp_group.n_ranks} ranks, and only one is implemented")
+        rows = checks.integer("max_batch_size", max_batch_size, 1)
+        session_len = checks.integer("session_len", session_len, 2)
+        vocab = checks.integer("vocab_size", vocab_size, 1)
+        padded = checks.integer("vocab_size_padded", vocab_size_padded, vocab)
+        phases = checks.integer("phases", phases, 1)
+        eos_ids = [checks.integer("an id in eos_ids", token, 0, vocab - 1) for token in eos_ids]
+        width = -(-padded // 8) * 8
+
+        self.device: Device = open_device(device) if isinstance(device, str) else device  # type: ignore[arg-type]
+        with self.device.activate():
+            self._arena = memory = arena or self.device.arena()
+            ops = ops or self.device.sampling_ops(vocab, memory, max_rows=rows)
+            store = SlotStore(self.device, memory, rows, session_len)
+            self.state = store.state
+            self.sampling = Sampling(ops, self.state, self.device, memory, rows=rows, vocab=vocab, phases=phases)
+            modules = _InOrder(
+                store,
+                GuidedDecoding(self.device, memory, grammars, rows=rows, vocab=vocab, phases=phases),
+                LogitsProcessor(ops, self.state, memory, rows=rows, width=width),
+                self.sampling,
+                StopCriteria(ops, self.state),
+            )
+            self._runner: _InOrder | Roster | None = modules
+            if arena is None:
+                self._runner = Roster(
+                    modules.run,
+                    self.sampling,
+                    self.device,
+                    memory,
+                    logits_shape=(rows, width),
+                    session_len=session_len,
+                    vocab=vocab,
+                    padded_vocab=padded,
+                    eos_ids=eos_ids,
+                    grammars=grammars,
+                )
+
+    def run(self, op: BatchOp, phase: int, env: dict[str, Any]) -> None:
+        if self._runner is None:
+            raise RuntimeError("this Generation is closed")
+        if isinstance(self._runner, Roster):
+            typed = TensorMap(env)
+            with self.device.activate():
+                self._runner.run(BatchOp(op), phase, typed)
+            env.update(typed)
+        else:
+            assert isinstance(env, TensorMap)
+            self._runner.run(op, phase, env)
+
+    def close(self) -> None:
+        """Wait for queued work, and give back the device memory."""
+        runner, self._runner = self._runner, None
+        if isinstance(runner, Roster):
+            with self.device.activate():
+                runner.drain()
+                self._arena.close()
+
+
+class _InOrder:
+    def __init__(self, *modules: SlotStore | GuidedDecoding | LogitsProcessor | Sampling | StopCriteria) -> None:
+        self._modules = modules
+
+    def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
+        for module in self._modules:
+            module.run(op, phase, env)

@@ -1,0 +1,1 @@
+"""A decoder-only language model, written once for both backends."""

@@ -1,0 +1,42 @@
+"""From token ids to the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tmcy.backend.interface import Arena, Device, ModelOps
+from tmcy.backend.layouts import Array
+from tmcy.core.batch_op import BatchOp
+from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
+from tmcy.core.span import Span
+from tmcy.core.tensor_map import TensorMap
+from tmcy.models.keys import CHUNKS, EMBEDDINGS, Chunk
+
+
+class InputProcessor:
+    """Looks up each token of the step in its slot's history, then puts the caller's embeddings in place."""
+
+    def __init__(
+        self, ops: ModelOps, table: Array, history: Array, device: Device, arena: Arena, *, max_tokens: int
+    ) -> None:
+        self._ops, self._table, self._history, self._device = ops, table, history, device
+        self._hidden = arena.empty((max_tokens, table.shape[1]), table.dtype)
+        self._embeddings: dict[int, Sequence[Span]] = {}
+
+    def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
+        if op is BatchOp.ADD:
+            self._embeddings.update(env[EMBEDDINGS])
+        elif op is BatchOp.PREPARE:
+            x = env[HIDDEN_STATES] = self._hidden[: len(env[PLAN].tokens)]
+            self._ops.embed(env[PLAN], self._history, self._table, out=x)
+            for chunk in env[CHUNKS]:
+                self._patch(x, chunk)
+        elif op is BatchOp.DEL:
+            for slot in env[SLOTS]:
+                self._embeddings.pop(slot, None)
+
+    def _patch(self, x: Array, chunk: Chunk) -> None:
+        for span in self._embeddings.get(chunk.slot, ()):
+            start, end = span.overlap(chunk.position, chunk.end)
+            if start < end:
+                self._device.copy(span.rows(start, end), out=x[chunk.tokens(start, end)])

@@ -1,0 +1,77 @@
+"""The model and generation, put together."""
+
+from __future__ import annotations
+
+from tmcy.backend.interface import Arena, Device
+from tmcy.checkpoint import ModelWeights
+from tmcy.comm.host_comm import HostComm
+from tmcy.core.batch_op import BatchOp
+from tmcy.core.keys import LOGITS, PLAN, SAMPLES
+from tmcy.core.tensor_map import TensorMap
+from tmcy.generation import Generation
+from tmcy.generation.keys import Grammars
+from tmcy.models.decoder import UnifiedDecoder
+from tmcy.models.input_processor import InputProcessor
+from tmcy.models.output_processor import OutputProcessor
+
+_SCORING_ROWS = 256
+"""Rows of logits to have even in a small batch: with fewer, scoring would wait on reading the head."""
+
+
+class LanguageModel:
+    """Passes each op to its modules in order. They take their buffers from `arena`, and allocate nothing later.
+
+    The FORWARD of a step has two halves, so that grammar masks can be made in between: `forward_model`
+    ends with the logits, and `forward_generation` draws from them.
+    """
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        device: Device,
+        arena: Arena,
+        grammars: Grammars,
+        *,
+        max_tokens: int,
+        max_batch_size: int,
+        session_len: int,
+        phases: int,
+    ) -> None:
+        shape = weights.config.shape
+        padded_vocab = -(-shape.vocab // 64) * 64
+        rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
+        ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
+        sampling_ops = device.sampling_ops(shape.vocab, arena, max_rows=rows)
+        self.split_policy = ops.split_policy
+        self.generation = Generation(
+            *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, HostComm(), phases),
+            device=device,
+            grammars=grammars,
+            arena=arena,
+            ops=sampling_ops,
+        )
+        history = self.generation.state.history
+        self.decoder = UnifiedDecoder(ops, weights, arena, max_tokens=max_tokens)
+        self._outputs = OutputProcessor(
+            ops, sampling_ops, weights, history, device, arena, rows=rows, padded_vocab=padded_vocab
+        )
+        inputs = InputProcessor(ops, weights.embedding, history, device, arena, max_tokens=max_tokens)
+        self._model = (inputs, self.decoder, self._outputs)
+
+    def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
+        if op is BatchOp.FORWARD:
+            self.forward_model(phase, env)
+            self.forward_generation(phase, env)
+        else:
+            for module in (*self._model, self.generation):
+                module.run(op, phase, env)
+
+    def forward_model(self, phase: int, env: TensorMap) -> None:
+        for module in self._model:
+            module.run(BatchOp.FORWARD, phase, env)
+
+    def forward_generation(self, phase: int, env: TensorMap) -> None:
+        samples = env[SAMPLES] = env[PLAN].samples
+        if len(samples):
+            env[LOGITS] = self._outputs.logits[: len(samples)]
+            self.generation.run(BatchOp.FORWARD, phase, env)

@@ -1,0 +1,91 @@
+"""From the residual stream to logits, and to the outputs that callers ask for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tmcy.backend.interface import Arena, Device, ModelOps, SamplingOps
+from tmcy.backend.layouts import Array
+from tmcy.checkpoint import ModelWeights
+from tmcy.core.batch_op import BatchOp
+from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
+from tmcy.core.tensor_map import TensorMap
+from tmcy.models.keys import CHUNKS, TAPS, Chunk, Taps
+
+
+class OutputProcessor:
+    """Applies the final norm and the head to the tokens that draw, and fills each request's `Taps`.
+
+    Other positions' logits pass through `logits` a bufferful at a time, so scoring a prompt of any
+    length takes no more memory than a decode step.
+
+    Attributes:
+        logits: after FORWARD, its first rows belong to the plan's samples.
+    """
+
+    def __init__(
+        self,
+        ops: ModelOps,
+        sampling_ops: SamplingOps,
+        weights: ModelWeights,
+        history: Array,
+        device: Device,
+        arena: Arena,
+        *,
+        rows: int,
+        padded_vocab: int,
+    ) -> None:
+        self._ops, self._sampling_ops, self._history, self._device = ops, sampling_ops, history, device
+        self._norm, self._head, self._vocab = weights.final_norm, weights.head, weights.config.shape.vocab
+        self._normed = arena.empty((rows, weights.config.shape.hidden), weights.embedding.dtype)
+        self.logits = arena.empty((rows, padded_vocab), np.float32)
+        self._taps: dict[int, Taps] = {}
+
+    def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
+        if op is BatchOp.ADD:
+            self._taps.update(env[TAPS])
+        elif op is BatchOp.FORWARD:
+            x, samples = env[HIDDEN_STATES], env[PLAN].samples
+            tapped = [(chunk, self._taps[chunk.slot]) for chunk in env[CHUNKS] if chunk.slot in self._taps]
+            for chunk, taps in tapped:
+                self._write_hidden(x, chunk, taps)
+                self._write_undrawn(x, chunk, taps)
+            if len(samples):
+                self._project(x, len(samples), samples)
+            for chunk, taps in tapped:
+                if taps.logits and chunk.sample >= 0:  # the very row that the draw comes from
+                    row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
+                    self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
+        elif op is BatchOp.DEL:
+            for slot in env[SLOTS]:
+                self._taps.pop(slot, None)
+
+    def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
+        self._ops.normalize(x, self._norm, out=self._normed[:rows], samples=samples)
+        self._ops.project(self._normed[:rows], self._head, out=self.logits[:rows])
+
+    def _write_hidden(self, x: Array, chunk: Chunk, taps: Taps) -> None:
+        if taps.hidden:
+            start, end = taps.hidden.overlap(chunk.tapped, chunk.end)
+            if start < end:
+                self._ops.normalize(x[chunk.tokens(start, end)], self._norm, out=taps.hidden.rows(start, end))
+
+    def _write_undrawn(self, x: Array, chunk: Chunk, taps: Taps) -> None:
+        """Logits and scores for the chunk's positions that draw no token."""
+        spans = [span for span in (taps.logits, taps.scores) if span]
+        if not spans:
+            return
+        first = max(chunk.tapped, min(span.start for span in spans))
+        last = min(chunk.end - (chunk.sample >= 0), max(span.end for span in spans))
+        for base in range(first, last, len(self.logits)):
+            limit = min(base + len(self.logits), last)
+            self._project(x[chunk.tokens(base, limit)], limit - base)
+            for span in spans:
+                start, end = span.overlap(base, limit)
+                if start >= end:
+                    continue
+                logits, out = self.logits[start - base : end - base], span.rows(start, end)
+                if span is taps.scores:
+                    self._sampling_ops.score(logits, self._history[chunk.slot, start + 1 : end + 1], out=out)
+                else:
+                    self._device.copy(logits[:, : self._vocab], out=out)

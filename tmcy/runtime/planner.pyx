@@ -1,0 +1,175 @@
+"""Writes a scheduled step as the arrays that kernels read (see `tmcy.backend.layouts.StepPlan`)."""
+
+from libc.string cimport memcpy, memset
+from libcpp.algorithm cimport sort
+
+from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Chunk, Sequence, ceil_div
+
+# A larger step with prompts in it outlasts the launching of its kernels, and gains nothing from a graph.
+cdef int MAX_GRAPH_TOKENS = 512
+
+
+cdef class Planner:
+    """Packs a plan into one buffer, with the block tables last, so that one copy sends what is used.
+
+    A step that can be a graph is padded to a bucket. Where the arrays lie depends only on the
+    step's `Shape`, so a graph finds them again.
+
+    Attributes:
+        capacity: the int32s that the largest plan takes.
+    """
+
+    def __cinit__(self, BatchTable table not None, int max_tokens, int max_length, int items, int min_blocks):
+        """`items` and `min_blocks` are the backend's `SplitPolicy`."""
+        self.table = table
+        self.max_tokens, self.max_rows = max_tokens, table.sequences.size()
+        self.split_items, self.split_min_blocks = items, min_blocks
+        cdef Shape largest = Shape(max_tokens, self.max_rows + items, most_tiles(self, max_tokens), self.max_rows)
+        self.capacity = lay_out(largest).blocks + <size_t>self.max_rows * ceil_div(max_length, BLOCK_TOKENS)
+
+    @staticmethod
+    def views(buffer, int tokens, int decode_items, int prefill_items, int samples):
+        """The five arrays of a plan of that shape, in a one-dimensional host or device buffer."""
+        cdef Layout at = lay_out(Shape(tokens, decode_items, prefill_items, samples))
+        return (
+            buffer[: 3 * tokens].reshape(tokens, 3),
+            buffer[at.decode_work : at.decode_work + 5 * decode_items].reshape(decode_items, 5),
+            buffer[at.prefill_work : at.prefill_work + 4 * prefill_items].reshape(prefill_items, 4),
+            buffer[at.blocks :],
+            buffer[at.samples : at.samples + 4 * samples].reshape(samples, 4),
+        )
+
+    cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil:
+        """Choose the step's shape, write its plan, and return how many int32s that took."""
+        cdef int items = self.divide(step)
+        step.eager = step.exchanges or (step.tokens > MAX_GRAPH_TOKENS and not self.tiles.empty())
+        step.shape = Shape(step.tokens, items, self.tiles.size(), step.samples) if step.eager else self.bucket(step)
+        cdef Layout at = lay_out(step.shape)
+        self.write_work(step.shape, plan + at.decode_work, plan + at.prefill_work)
+
+        cdef int32_t* token = plan
+        cdef int32_t* sample = plan + at.samples
+        cdef int32_t* table = plan + at.blocks
+        cdef Sequence* sequence
+        cdef Chunk chunk
+        cdef int position, end, blocks
+        for chunk in step.chunks:
+            sequence = &self.table.sequences[chunk.slot]
+            end = chunk.position + chunk.count
+            for position in range(chunk.position, end):
+                token = put3(token, chunk.slot, position, max(sequence.prompt_length, position + 1))
+            if chunk.sample >= 0:
+                sample = put4(sample, chunk.token + chunk.count - 1, chunk.slot, end, chunk.logprobs_at)
+            blocks = ceil_div(end, BLOCK_TOKENS)
+            memcpy(table, sequence.blocks.data(), blocks * sizeof(int32_t))
+            table += blocks
+        for _ in range(step.tokens, step.shape.tokens):
+            token = put3(token, PADDING, 0, 1)
+        for _ in range(step.samples, step.shape.samples):
+            sample = put4(sample, 0, PADDING, 0, 0)
+        return table - plan
+
+    cdef int divide(self, Step* step) except -1 nogil:
+        """Cut the step's attention into work items, heaviest first. Returns the number of decode items."""
+        cdef Chunk chunk
+        cdef int table = 0, items = 0
+        cdef int64_t total = 0
+        cdef int blocks, tile, start, count
+        self.decodes.clear()
+        self.tiles.clear()
+        for chunk in step.chunks:
+            blocks = ceil_div(chunk.position + chunk.count, BLOCK_TOKENS)
+            if chunk.count == 1:
+                self.decodes.push_back(Work(blocks, chunk.token, chunk.position, table, 1))
+                total += blocks
+            else:
+                for tile in range(ceil_div(chunk.count, PREFILL_TILE)):
+                    start = tile * PREFILL_TILE
+                    count = min(<int>PREFILL_TILE, chunk.count - start)
+                    self.tiles.push_back(
+                        Work(chunk.position + start + count, chunk.token + start, chunk.position + start, table, count)
+                    )
+            table += blocks
+
+        cdef Work* work
+        cdef size_t index
+        for index in range(self.decodes.size()):
+            work = &self.decodes[index]
+            blocks = work.weight
+            work.size = max(1, min(<int64_t>blocks * self.split_items // total, ceil_div(blocks, self.split_min_blocks)))
+            work.weight = ceil_div(blocks, work.size)
+            items += work.size
+        sort(self.decodes.begin(), self.decodes.end(), heavier)
+        sort(self.tiles.begin(), self.tiles.end(), heavier)
+        return items
+
+    cdef Shape bucket(self, Step* step) noexcept nogil:
+        """The shape of the graph that runs the step. Decoding gets close buckets; mixed steps get few."""
+        cdef int tokens, rows, tiles
+        if self.tiles.empty():
+            tokens = rows = min(decode_bucket(step.tokens), self.max_rows)
+            tiles = 0
+        else:
+            tokens = round_up(step.tokens, 64) if step.tokens > 128 else grown(16, 2, step.tokens)
+            tokens = min(tokens, self.max_tokens)
+            rows = min(grown(8, 4, step.chunks.size()), self.max_rows, tokens)
+            tiles = min(grown(1, 4, self.tiles.size()), most_tiles(self, tokens))
+        cdef int items = 0 if self.decodes.empty() else rows + self.split_items
+        return Shape(tokens, items, tiles, rows if step.samples else 0)
+
+    cdef void write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) noexcept nogil:
+        cdef Work work
+        cdef int split
+        memset(decode_work, 0, shape.decode_items * 5 * sizeof(int32_t))
+        memset(prefill_work, 0, shape.prefill_items * 4 * sizeof(int32_t))
+        for work in self.decodes:
+            for split in range(work.size):
+                decode_work[4] = work.size
+                decode_work = put4(decode_work, work.token, work.position, work.table, split) + 1
+        for work in self.tiles:
+            prefill_work = put4(prefill_work, work.token, work.position, work.table, work.size)
+
+
+cdef Layout lay_out(Shape shape) noexcept nogil:
+    """Each array starts on a 16-byte boundary."""
+    cdef Layout at
+    at.decode_work = round_up(3 * shape.tokens, 4)
+    at.prefill_work = at.decode_work + round_up(5 * shape.decode_items, 4)
+    at.samples = at.prefill_work + 4 * shape.prefill_items
+    at.blocks = at.samples + 4 * shape.samples
+    return at
+
+
+cdef int most_tiles(Planner planner, int tokens) noexcept nogil:
+    return min(planner.max_rows, tokens) + tokens // PREFILL_TILE
+
+
+cdef int decode_bucket(int rows) noexcept nogil:
+    """1, 2, 4, 8, then steps of 8 to 32, of 16 to 128, of 32 to 256, and of 64."""
+    if rows <= 8:
+        return grown(1, 2, rows)
+    return round_up(rows, 8 if rows <= 32 else 16 if rows <= 128 else 32 if rows <= 256 else 64)
+
+
+cdef int grown(int size, int factor, int least) noexcept nogil:
+    while size < least:
+        size *= factor
+    return size
+
+
+cdef inline int round_up(int count, int size) noexcept nogil:
+    return ceil_div(count, size) * size
+
+
+cdef inline bint heavier(const Work& left, const Work& right) noexcept nogil:
+    return left.weight > right.weight or (left.weight == right.weight and left.token < right.token)
+
+
+cdef inline int32_t* put3(int32_t* record, int first, int second, int third) noexcept nogil:
+    record[0], record[1], record[2] = first, second, third
+    return record + 3
+
+
+cdef inline int32_t* put4(int32_t* record, int first, int second, int third, int fourth) noexcept nogil:
+    record[0], record[1], record[2], record[3] = first, second, third, fourth
+    return record + 4

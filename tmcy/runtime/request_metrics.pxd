@@ -1,0 +1,5 @@
+from tmcy.runtime.sync cimport Atomic
+
+
+cdef class RequestMetrics:
+    cdef Atomic enqueued, scheduled, first_token, finished, cached, preempted

@@ -1,0 +1,16 @@
+from libc.stdint cimport int64_t
+from libcpp.map cimport map
+
+from tmcy.runtime.sync cimport Atomic, Monitor
+
+
+cdef class RequestQueue:
+    cdef readonly size_t capacity
+    cdef Monitor guard
+    cdef map[int64_t, size_t] ready, unready
+    cdef int64_t accepted
+    cdef bint held
+    cdef Atomic available, interrupted
+
+    cdef void wait(self) noexcept nogil
+    cdef void unlock_changed(self) noexcept nogil

@@ -1,0 +1,3 @@
+import numpy as np
+
+def read_ids(ids: list[object], out: np.ndarray, vocab: int) -> int: ...
