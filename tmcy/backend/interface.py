@@ -167,7 +167,9 @@ class ModelOps(Protocol):
         start on the norm here. It changes no result beyond rounding.
         """
 
-    def attend(self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array) -> None:
+    def attend(
+        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
+    ) -> None:
         """Q/K norm, RoPE, cache write and causal attention. `qkv` is overwritten.
 
         `cache` is one layer's [blocks, kv_heads, 2, BLOCK_TOKENS * head_dim], keys before values;
@@ -210,7 +212,15 @@ class SamplingOps(Protocol):
         """Write each draw to history[slot, length]; turn CONTINUE into STOP, or else LENGTH, if due."""
 
     def logprobs(
-        self, raw: Array, processed: Array, samples: Array, state: SlotState, draws: Array, cutoffs: Array, *, out: Array
+        self,
+        raw: Array,
+        processed: Array,
+        samples: Array,
+        state: SlotState,
+        draws: Array,
+        cutoffs: Array,
+        *,
+        out: Array,
     ) -> None:
         """For rows that ask, write 1 + n `LOGPROB` entries at out[logprobs_at]; `out` is [entries, 2].
 

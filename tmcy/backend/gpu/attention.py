@@ -41,7 +41,9 @@ class PagedAttention:
         self._partials = arena.empty((items, shape.heads, shape.head_dim + 8), np.float32)
         self._arrivals = arena.zeros((items, shape.kv_heads), np.int32)
 
-    def __call__(self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, out: Array) -> None:
+    def __call__(
+        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, out: Array
+    ) -> None:
         q_norm, k_norm = attention.q_norm, attention.k_norm
         layer = {
             "qkv": qkv,

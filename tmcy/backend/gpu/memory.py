@@ -56,7 +56,9 @@ class _AddressRange:
             pages = call(driver.cuMemCreate, size, self._properties, 0)
         except MemoryError:
             free = call(driver.cuMemGetInfo)
-            raise MemoryError(f"the GPU has {free / 2**20:,.0f} MiB free, and {size / 2**20:,.0f} MiB are needed") from None
+            raise MemoryError(
+                f"the GPU has {free / 2**20:,.0f} MiB free, and {size / 2**20:,.0f} MiB are needed"
+            ) from None
         try:
             call(driver.cuMemMap, start, size, 0, pages, 0)
         finally:

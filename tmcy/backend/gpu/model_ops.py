@@ -81,7 +81,14 @@ class CudaModelOps:
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
         self._kernel("normalize")(
-            (len(out),), _threads_for(out), x=x, gamma=norm.weight, samples=samples, out=out, width=x.shape[1], eps=norm.eps
+            (len(out),),
+            _threads_for(out),
+            x=x,
+            gamma=norm.weight,
+            samples=samples,
+            out=out,
+            width=x.shape[1],
+            eps=norm.eps,
         )
 
     def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
@@ -112,7 +119,9 @@ class CudaModelOps:
             self._begun = (into.data.ptr, begins)
         self._gemm(Mode.ADD, x, linear, into, begins=begins)
 
-    def attend(self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array) -> None:
+    def attend(
+        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
+    ) -> None:
         self._attention(qkv, attention, rotary, cache, plan, out)
 
     def _kernel(self, name: str) -> Kernel:
@@ -121,7 +130,9 @@ class CudaModelOps:
     def _fused(self, x: Array, linear: Linear, out: Array) -> bool:
         """Whether this product is for our own GEMM. Neither that nor cuBLASLt checks what it is given."""
         if not (x.dtype == linear.weight.dtype == self._dtype and out.dtype in (self._dtype, np.float32)):
-            raise TypeError(f"cannot multiply {x.dtype} by {linear.weight.dtype} into {out.dtype} in a {self._dtype} model")
+            raise TypeError(
+                f"cannot multiply {x.dtype} by {linear.weight.dtype} into {out.dtype} in a {self._dtype} model"
+            )
         if x.shape[1] != linear.weight.shape[1] or len(x) != len(out) or out.shape[1] % 8:
             raise ValueError(f"cannot multiply {x.shape} by {linear.weight.shape} transposed into {out.shape}")
         if not (x.flags.c_contiguous and linear.weight.flags.c_contiguous and out.flags.c_contiguous):

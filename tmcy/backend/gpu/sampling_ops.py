@@ -68,7 +68,15 @@ class CudaSamplingOps:
         self._kernel(RULES, "commit")((len(samples),), 32, draws=draws, **_slots(samples, state))
 
     def logprobs(
-        self, raw: Array, processed: Array, samples: Array, state: SlotState, draws: Array, cutoffs: Array, *, out: Array
+        self,
+        raw: Array,
+        processed: Array,
+        samples: Array,
+        state: SlotState,
+        draws: Array,
+        cutoffs: Array,
+        *,
+        out: Array,
     ) -> None:
         self._kernel(LOGPROBS, "logprobs")(
             (len(samples),),

@@ -1,0 +1,97 @@
+"""These need NVRTC, and no GPU."""
+
+import logging
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tmcy.backend.gpu import compiler, variants
+from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
+from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
+from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, PORTABLE_TOKEN_TILES, hopper_tiling, portable_tiling
+
+BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
+SMALL = variants.rowwise(BF16)
+
+
+def every_variant(target):
+    """Each file in each of its shapes, alternating between the dtypes, which differ only in type names."""
+    if target.hopper:
+        tilings = [hopper_tiling(tokens, 4096, 4096, 132) for tokens in HOPPER_TOKEN_TILES]
+    else:
+        tilings = [portable_tiling(tokens) for tokens in PORTABLE_TOKEN_TILES]
+    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS]
+    found += [variants.gemm(target, (BF16, FP16)[i % 2], t.tokens, t.rows, t.slabs) for i, t in enumerate(tilings)]
+    for dtype, head_dim in zip((FP16, BF16), variants.HEAD_DIMS, strict=True):
+        found += [variants.rowwise(dtype), variants.prepare(dtype, head_dim), variants.decode(dtype, head_dim, 3)]
+        found.append(variants.prefill(target, dtype, head_dim, 2))
+    return found
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMCY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    calls, run = [], compiler._run_nvrtc
+    monkeypatch.setattr(compiler, "_run_nvrtc", lambda *arguments: calls.append(arguments) or run(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_compiles_and_has_the_argument_layout_that_python_packs(capability, tmp_path):
+    target, sources = Target(capability), shutil.copytree(SOURCES, tmp_path / "cuda")
+    for source in {variant.source for variant in every_variant(target)}:
+        with (sources / source).open("a") as file:
+            for kernel, struct in kernel_structs(source).items():
+                file.write(f"static_assert(sizeof({struct}) == {ArgumentLayout(source, kernel, BF16).size});\n")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        paths = pool.map(lambda variant: compile_variant(variant, target, sources), every_variant(target))
+        for variant, path in zip(every_variant(target), paths, strict=True):
+            assert kernel_structs(variant.source)
+            assert all(f".text.{kernel}\0".encode() in path.read_bytes() for kernel in kernel_structs(variant.source))
+
+
+def test_no_source_file_is_left_out():
+    compiled = {variant.source for capability in (80, 90) for variant in every_variant(Target(capability))}
+    assert compiled == {path.relative_to(SOURCES).as_posix() for path in SOURCES.rglob("*.cu")}
+
+
+def test_a_cached_kernel_is_not_compiled_again(compilations):
+    assert compile_variant(SMALL, Target(80)) == compile_variant(SMALL, Target(80))
+    assert len(compilations) == 1
+
+
+def test_editing_a_header_compiles_again(tmp_path, compilations):
+    edited = shutil.copytree(SOURCES, tmp_path / "cuda")
+    with (edited / "common/numeric.cuh").open("a") as file:
+        file.write("// edited\n")
+    assert compile_variant(SMALL, Target(80)) != compile_variant(SMALL, Target(80), edited)
+    assert len(compilations) == 2
+
+
+def test_a_damaged_cubin_is_replaced():
+    path = compile_variant(SMALL, Target(80))
+    size = path.stat().st_size
+    path.write_bytes(path.read_bytes()[:1000])
+    assert compile_variant(SMALL, Target(80)).stat().st_size == size
+
+
+def test_an_unwritable_cache_warns_and_still_works(cache, caplog):
+    cache.write_text("a file, where a directory should be")
+    with caplog.at_level(logging.WARNING):
+        assert compile_variant(SMALL, Target(80)).read_bytes().startswith(b"\x7fELF")
+    assert "TMCY_CACHE_DIR" in caplog.text
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(CompileError, match="HEAD_DIM"):
+        compile_variant(Variant.of("attention/prepare.cu"), Target(80))

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+
+from tmcy.backend.interface import Linear, Norm
+
+pytestmark = pytest.mark.gpu
+
+# Both sides of every tile's edge, and of the hand-over to cuBLASLt.
+TOKENS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
+
+
+def linear(rig, outputs, depth, *, bias=False):
+    return Linear(rig.normal(outputs, depth, std=depth**-0.5), rig.normal(outputs) if bias else None)
+
+
+def norm(rig, width):
+    return Norm(rig.normal(width, mean=1, std=0.2), 1e-5)
+
+
+@pytest.mark.parametrize(("outputs", "depth", "bias"), [(64, 64, False), (200, 576, True), (320, 4160, False)])
+def test_projection(rig, outputs, depth, bias):
+    x, weights = rig.normal(max(TOKENS), depth), linear(rig, outputs, depth, bias=bias)
+
+    def run(side):
+        ops, inputs, w = side.model_ops(max_tokens=len(x)), side.put(x), side.put(weights)
+        outs = [side.nans(tokens + 1, outputs) for tokens in TOKENS]
+        for out in outs:
+            ops.project(inputs[: len(out) - 1], w, out=out[:-1])
+        return [side.get(out) for out in outs]
+
+    for got, want in zip(*rig.both(run), strict=True):
+        rig.assert_close(got[:-1], want[:-1], slack=0.1)
+        assert np.isnan(got[-1]).all(), "wrote past the last token"
+
+
+@pytest.mark.parametrize("vocab", [1003, 20001])
+def test_logits_are_float32_for_any_vocabulary(rig, vocab):
+    x, head = rig.normal(260, 128), linear(rig, vocab, 128)
+
+    def run(side):
+        ops, inputs, w = side.model_ops(max_tokens=len(x)), side.put(x), side.put(head)
+        outs = [side.nans(tokens, -(-vocab // 8) * 8, dtype=np.float32) for tokens in (1, 40, 130, 260)]
+        for out in outs:
+            ops.project(inputs[: len(out)], w, out=out)
+        return np.concatenate([side.get(out)[:, :vocab] for out in outs])
+
+    np.testing.assert_allclose(*rig.both(run), rtol=1e-5, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(64, 64), (576, 1600), (2112, 192)])
+def test_residual_norm_and_gate_in_a_chain(rig, hidden, intermediate):
+    context, residual = rig.normal(max(TOKENS), 1024), rig.normal(max(TOKENS), hidden, std=30)
+    context[-1] = np.nan  # a padding row, which must reach no other
+    output, gate_up = linear(rig, hidden, 1024, bias=True), linear(rig, 2 * intermediate, hidden, bias=True)
+    qkv, ffn_norm = linear(rig, 192, hidden), norm(rig, hidden)
+
+    def run(side):
+        ops = side.model_ops(hidden=hidden, intermediate=intermediate, max_tokens=len(context))
+        inputs, w_output, w_gate_up, w_qkv, gamma = map(side.put, (context, output, gate_up, qkv, ffn_norm))
+        results = []
+        for tokens in TOKENS:
+            x, again = side.put(residual[-tokens:]), side.put(residual[-tokens:])
+            gated, projected = side.nans(tokens, intermediate), side.nans(tokens, 192)
+            ops.add_projection(inputs[-tokens:], w_output, into=x, next_norm=gamma)
+            ops.gated_project(x, w_gate_up, norm=gamma, out=gated)
+            ops.add_projection(inputs[-tokens:], w_output, into=again, next_norm=gamma)
+            ops.project(again, w_qkv, norm=gamma, out=projected)
+            results.append([side.get(array)[:-1] for array in (x, gated, projected)])
+        return results
+
+    for got, want in zip(*rig.both(run), strict=True):
+        for got_one, want_one, slack in zip(got, want, (4, 32, 4), strict=True):
+            rig.assert_close(got_one, want_one, slack=slack)
+
+
+def test_large_residual_does_not_overflow_in_the_norm(rig):
+    x, zeros = rig.normal(3, 128, std=8000), np.zeros((3, 128), np.float32)
+    weights, gamma = linear(rig, 128, 128), Norm(np.full(128, 16, np.float32), 1e-5)
+
+    def run(side):
+        ops, into, out = side.model_ops(hidden=128, max_tokens=3), side.put(x), side.nans(3, 128)
+        w, next_norm = side.put(weights), side.put(gamma)
+        ops.add_projection(side.put(zeros), w, into=into, next_norm=next_norm)
+        ops.project(into, w, norm=next_norm, out=out)
+        return side.get(out) / 16
+
+    rig.assert_close(*rig.both(run), slack=4)
+
+
+def test_graph_replays_give_the_same_bits(rig):
+    side = rig.gpu
+    ops, weights = side.model_ops(max_tokens=300), side.put(linear(rig, 256, 4096))
+    x, few, many = side.put(rig.normal(300, 4096)), side.nans(5, 256), side.nans(300, 256)
+
+    def work():
+        ops.project(x[:5], weights, out=few)
+        ops.project(x, weights, out=many)
+
+    graph = side.device.capture(work)
+    assert np.isnan(side.get(few)).all(), "capture ran the work"
+    results = set()
+    for _ in range(5):
+        side.device.driver.replay(graph.ptr, side.device.current_stream().ptr)
+        results.add(side.get(few).tobytes() + side.get(many).tobytes())
+    assert len(results) == 1
+    rig.assert_close(side.get(few), side.get(many)[:5], slack=0.1)
+
+
+def test_strided_or_mistyped_arrays_are_refused(rig):
+    side = rig.gpu
+    ops, weights, out = side.model_ops(max_tokens=2), side.put(linear(rig, 64, 64)), side.nans(2, 64)
+    with pytest.raises(TypeError, match="contiguous"):
+        ops.project(side.nans(2, 128)[:, ::2], weights, out=out)
+    with pytest.raises(TypeError, match="float64"):
+        ops.project(side.nans(2, 64, dtype=np.float64), weights, out=out)
+    with pytest.raises(TypeError, match="x must be contiguous"):
+        ops.normalize(side.nans(2, 128)[:, ::2], side.put(norm(rig, 64)), out=out)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"),
+    [({"head_dim": 96}, "head_dim"), ({"hidden": 100}, "hidden_size"), ({"heads": 32}, "num_attention_heads")],
+)
+def test_shapes_without_kernels_are_refused_by_name(untyped_rig, sizes, named):
+    with pytest.raises(ValueError, match=named):
+        untyped_rig.gpu.model_ops(**sizes)

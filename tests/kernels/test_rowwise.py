@@ -1,0 +1,76 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tmcy.backend.interface import Norm, Rope
+from tmcy.backend.layouts import PADDING, StepPlan
+
+pytestmark = pytest.mark.gpu
+
+
+def plan_of(side, tokens):
+    return StepPlan(side.put(np.array(tokens, np.int32)), None, None, None, None)
+
+
+@pytest.mark.parametrize("width", [64, 576, 8256])
+def test_embedding(rig, width):
+    table, history = rig.normal(50, width), rig.rng.integers(50, size=(3, 20), dtype=np.int32)
+
+    def run(side):
+        out = side.nans(4, width)
+        plan = plan_of(side, [(2, 19, 20), (0, 0, 1), (1, 7, 8), (PADDING, 0, 0)])
+        side.model_ops().embed(plan, side.put(history), side.put(table), out=out)
+        return side.get(out)[:3]
+
+    np.testing.assert_array_equal(*rig.both(run))
+
+
+@pytest.mark.parametrize(("dynamic_factor", "last", "tolerance"), [(0.0, 131071, 1e-6), (2.0, 300, 1e-4)])
+def test_rotary(untyped_rig, dynamic_factor, last, tolerance):
+    """Dynamic frequencies differ in their last bit, which the position multiplies."""
+    frequencies = (1e4 ** -np.linspace(0, 1, 64, endpoint=False)).astype(np.float32)
+
+    def run(side):
+        out, rope = side.nans(4, 64, 2, dtype=np.float32), Rope(side.put_exact(frequencies), 1.2, dynamic_factor, 100)
+        plan = plan_of(side, [(0, 0, 1), (0, 99, 100), (0, 5, 250), (0, last, last + 1)])
+        side.model_ops(head_dim=128).rotary(plan, rope, out=out)
+        return side.get(out)
+
+    np.testing.assert_allclose(*untyped_rig.both(run), rtol=0, atol=tolerance, equal_nan=False)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(5, 64), (5, 8256), (300, 576)])
+def test_norm_of_all_rows_and_of_sampled_ones(rig, tokens, width):
+    x, norm = rig.normal(tokens, width, std=100), Norm(rig.normal(width), 1e-5)
+    samples = np.array([(4, 0, 0, 0), (1, 1, 0, 0), (0, PADDING, 0, 0)], np.int32)
+
+    def run(side):
+        ops, out = side.model_ops(), side.nans(tokens + 3, width)
+        ops.normalize(side.put(x), side.put(norm), out=out[:tokens])
+        ops.normalize(side.put(x), side.put(norm), out=out[tokens:], samples=side.put(samples))
+        return side.get(out)
+
+    rig.assert_close(*rig.both(run), slack=0.01)
+
+
+@pytest.mark.parametrize("source", [np.float16, ml_dtypes.bfloat16, np.float64, np.int8, np.int64, np.uint16])
+@pytest.mark.parametrize("target", [ml_dtypes.bfloat16, np.float32, np.int32])
+def test_copy_converts_types_and_follows_strides(untyped_rig, source, target):
+    side, values = untyped_rig.gpu, untyped_rig.rng.integers(100, size=(6, 10)).astype(source)
+    out = side.put_exact(np.zeros((5, 12), target))
+    side.device.copy(side.put_exact(values)[:, ::-2].T, out=out[:, ::2])
+    side.device.copy(values[:, ::2].T, out=out[:, 1::2])
+    np.testing.assert_array_equal(side.get(out[:, ::2]), values[:, ::-2].T.astype(np.float32))
+    np.testing.assert_array_equal(side.get(out[:, 1::2]), values[:, ::2].T.astype(np.float32))
+
+
+def test_extremes(untyped_rig):
+    side, values = untyped_rig.gpu, untyped_rig.rng.integers(-(2**40), 2**40, size=5000)
+    assert side.device.extremes(side.put(values)[::3]) == (values[::3].min(), values[::3].max())
+
+
+def test_normal_fill(untyped_rig):
+    side = untyped_rig.gpu
+    out = side.nans(100_000, dtype=np.float32)
+    side.device.fill_normal(out, mean=3, std=2, seed=1)
+    np.testing.assert_allclose(np.quantile(side.get(out), [0.0228, 0.5, 0.8413]), [-1, 3, 5], atol=0.06)
