@@ -1,0 +1,1 @@
+"""Benchmarks. Run each from the repository's root, as in `python -m bench.run --help`."""

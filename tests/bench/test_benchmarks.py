@@ -1,0 +1,96 @@
+"""The benchmarks run, on the CPU and on a tiny shape, and their arithmetic is right. Nothing here is timed."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+
+from bench import chart, features, host, run, suite
+from bench.roofline import roofline
+from bench.tokenizer import write_tokenizer
+from tests.support.checkpoints import tiny_config
+from tmcy.checkpoint import read_config
+
+JOBS = {
+    "single": {"requests": [[8, 6]]},
+    "batch32": {"requests": [[8, 12]] * 3},
+    "prefill": {"requests": [[192, 1]]},
+    "long": {"requests": [[4000, 1]]},
+    "mixed": {"sampling": {"temperature": 0.7, "top_k": 40, "top_p": 0.9}, "requests": [[9, 12], [20, 10]]},
+}
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch):
+    """Adds the shape "tiny", and gives the arguments for running the small jobs."""
+    (tmp_path / "tiny.json").write_text(json.dumps(tiny_config(vocab_size=4096, eos_token_id=2)))
+    (tmp_path / "jobs.json").write_text(json.dumps(JOBS))
+    monkeypatch.setitem(suite.SHAPES, "tiny", tmp_path / "tiny.json")
+    engine = json.dumps({"session_len": 512, "max_batch_size": 4, "cache_max_entry_count": 32})
+    values = {"device": "cpu", "runs": 2, "commit": "abc", "out": tmp_path, "workloads": tmp_path / "jobs.json"}
+    return [f"--{name}={value}" for name, value in (values | {"engine": engine}).items()]
+
+
+def figures(path):
+    result = json.loads(path.read_text())
+    assert (result["commit"], result["card"]) == ("abc", "CPU (NumPy)")
+    return result["figures"]
+
+
+def test_jobs_are_timed_beside_transformers_and_results_add_up(options, tmp_path, capsys):
+    out = tmp_path / "results"
+    run.main([*options, f"--out={out}", "tiny", "--jobs", "single", "long"])
+    run.main([*options, f"--out={out}", "tiny", "--jobs", "mixed", "--transformers"])
+    cells = figures(out / "tiny.json")
+    assert list(cells) == ["single", "mixed"]
+    assert len(cells["single"]["runs"]) == 2
+    assert cells["mixed"]["transformers"] > 0
+    assert "needs a context of 4001" in capsys.readouterr().out
+
+
+def test_a_model_of_your_own_is_timed(options, tmp_path, tiny):
+    run.main([*options, str(tiny.path), "--jobs", "single"])
+    assert figures(tmp_path / f"{tiny.path.name}.json")["single"]["seconds"] > 0
+
+
+def test_the_features_are_measured(options, tmp_path):
+    features.main([*options, "tiny"])
+    measured = figures(tmp_path / "features-tiny.json")
+    assert measured["schema"].keys() == {"free", *features.SCHEMAS}
+    assert measured["cache"]["cached_tokens"] >= 128
+
+
+def test_the_host_is_measured(options, tmp_path):
+    host.main([*options, "--runs=1", "--model=tiny", "--only", "step", "stream", "spin", "start"])
+    measured = figures(tmp_path / "host-tiny.json")
+    assert measured.keys() == {"step", "stream", "spin", "start"}
+    assert measured["step"]["steps"] > 0
+
+
+def test_idle_time_is_what_no_kernel_covers():
+    assert host.uncovered_share([(0, 4), (1, 2), (3, 5), (7, 10)]) == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("shape", suite.DENSE_SHAPES)
+def test_the_roofline_agrees_with_the_recorded_one(shape, tmp_path):
+    shutil.copy(suite.SHAPES[shape], tmp_path / "config.json")
+    for name, job in suite.read_jobs().items():
+        expected = suite.recorded("peers")[shape][name]["roofline"]
+        assert roofline(read_config(tmp_path), job) == pytest.approx(expected, rel=0.005), name
+
+
+def test_the_made_up_tokenizer_fills_the_vocabulary_and_round_trips(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(vocab_size=4096, eos_token_id=2)))
+    write_tokenizer(tmp_path)
+    tokenizer, text = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), 'the {"答": 12} end'
+    assert tokenizer.get_vocab_size() == 4096
+    assert read_config(tmp_path).eos_token_ids == (2,)
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+
+
+def test_the_chart_shows_speed_relative_to_the_faster_peer(tmp_path):
+    result = {"card": "a card", "figures": {"single": {"seconds": 0.5, "turbomind": 2.0, "vllm": 1.5}}}
+    (tmp_path / "llama-3.2-1b.json").write_text(json.dumps(result))
+    chart.main([f"--results={tmp_path}", f"--out={tmp_path / 'speed.svg'}"])
+    assert "3.00×" in (tmp_path / "speed.svg").read_text()
