@@ -33,7 +33,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A directory, and a cacheless forward pass for it if it is a Llama with no biases and plain RoPE.
+    """A directory, and a cacheless forward pass for it if it is a Llama or Mistral with no biases and plain RoPE.
 
     Attributes:
         tensors: the weights in float32, under Llama's names. `dataclasses.replace` them to get the
@@ -46,7 +46,7 @@ class Checkpoint:
 
     def hidden(self, ids: Sequence[int], embeddings: Mapping[int, np.ndarray] | None = None) -> np.ndarray:
         """The last hidden state of each position. `embeddings` replace rows, from each key onward."""
-        assert self.config["model_type"] == "llama" and not any("rope" in key for key in self.config)
+        assert self.config["model_type"] in ("llama", "mistral") and not any("rope" in key for key in self.config)
         x = self.tensors["model.embed_tokens.weight"][list(ids)]
         for start, rows in (embeddings or {}).items():
             x[start : start + len(rows)] = rows
@@ -94,5 +94,6 @@ class Checkpoint:
         q, k = (((h[..., : size // 2] + 1j * h[..., size // 2 :]) * turns).astype("c8", "C") for h in (q, k))
         k, v = (h.repeat(len(q) // len(h), axis=0) for h in (k, v))
         scores = q.view(np.float32) @ k.view(np.float32).swapaxes(1, 2) / size**0.5
-        weights = np.exp(log_softmax(np.where(np.tri(length, dtype=bool), scores, -np.inf)))
+        visible = np.tri(length) > np.tri(length, k=-(self.config.get("sliding_window") or length))
+        weights = np.exp(log_softmax(np.where(visible, scores, -np.inf)))
         return self._linear((weights @ v).swapaxes(0, 1).reshape(length, -1), f"{name}.o_proj")
