@@ -30,7 +30,7 @@ def _records(text: dict[str, Any]) -> dict[str, Any]:
     return {"type": "array", "items": record, "minItems": 64}
 
 
-# Random weights hardly ever close a string, so each schema keeps to one kind of work.
+# Random weights hardly ever close a string. Bounded ones force them through the structure, which costs more.
 SCHEMAS = {
     "records": _records({"type": "string", "maxLength": 40}),
     "open_strings": _records({"type": "string"}),

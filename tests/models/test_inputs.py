@@ -43,7 +43,7 @@ def test_the_prefix_cache_tells_embeddings_apart(engine, tiny, device):
 def test_embeddings_are_applied_again_after_preemption(tiny, device):
     prompt, rows = random_ids(40), soft_rows(30)
     with open_engine(tiny, device, cache_max_entry_count=2) as engine:
-        submit(engine, random_ids(30, 1), 90)
+        submit(engine, random_ids(30, 1), 90, output_logits="generation")  # with arrays too, so it keeps its lead
         output = generate(engine, prompt, 80, input_embeddings=rows, input_embedding_ranges=[[5, 35]])
     assert output.metrics.preemptions > 0
     tiny.assert_greedy(prompt, output.token_ids, device, {5: rows})
