@@ -19,6 +19,14 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // Arrives on the same barrier in the cluster's block `rank`.
+    INLINE void arrive_in_block(int rank) {
+        asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+                     "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
+                     "r"(rank)
+                     : "memory");
+    }
+
     INLINE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
@@ -66,9 +74,10 @@ INLINE void copy_box(u32 target, const TensorMap& map, int slab, int row, Barrie
                  : "memory");
 }
 
-// Brings the same box into L2 only.
-INLINE void prefetch_box(const TensorMap& map, int slab, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %1, %3}];" ::"l"(&map), "r"(0), "r"(row),
-                 "r"(slab)
+// One read from L2 delivers the box to every block of the cluster whose bit is set in `blocks`.
+INLINE void broadcast_box(u32 target, const TensorMap& map, int slab, int row, Barrier& full, u16 blocks) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),
+                 "l"(&map), "r"(0), "r"(row), "r"(slab), "r"(shared_address(&full)), "h"(blocks)
                  : "memory");
 }

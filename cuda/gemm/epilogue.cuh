@@ -1,7 +1,7 @@
 // What happens to a finished tile of y = x Wᵀ, in both GEMM kernels.
 //
 // A block's tile is ROWS rows of W by TOKENS tokens. Partial sums arrive in shared memory as
-// float[TOKENS][PITCH]. A thread owns four adjacent outputs, and the threads that share a token sit
+// float[TOKENS][PITCH], with spare rows after it. A thread owns four adjacent outputs, and the threads that share a token sit
 // side by side in a warp.
 //
 // An RMS norm needs a whole row, which no block has. So it is split between two kernels, using
@@ -49,74 +49,99 @@ INLINE void find_token_scales(const Epilogue& e, int first_token, float* scales)
     }
 }
 
-// One thread's share of a tile. The block finishes tokens `first`, `first + step`, ... of the tile.
+// Tokens that a thread finishes together. A block has few warps, so latencies must overlap within each.
+constexpr int BATCH = TOKENS >= 64 ? 4 : TOKENS >= 32 ? 2 : 1;
+
+// One thread's share of a tile.
 struct TileFinisher {
     const Epilogue& e;
-    int tile, first_token, token_count;
-    int row;           // in the tile
-    int output;        // in `out`
-    int token, stride;  // this thread's next token in the tile, and the distance to the one after
-    Packed<4> bias = {}, up_bias = {}, gamma = {}, residual = {};
+    int tile, tile_token;  // the tile's number along the rows, and its first token
+    int row, output;       // this thread's first, in the tile and in `out`
+    int token, end;        // this thread's next batch in the tile, and the end of the block's tokens
+    int stride;            // from one of its batches to the next
+    Packed<4> bias = {}, up_bias = {}, gamma = {}, residuals[BATCH] = {};
 
-    // Reads constants only, so it may run before the inputs are ready.
-    INLINE TileFinisher(const Epilogue& e, int tile, int first_token, int first, int step)
-        : e(e), tile(tile), first_token(first_token), token_count(min(TOKENS, e.tokens - first_token)) {
-        const int lanes = e.mode == GATE ? ROWS / 8 : ROWS / 4;
+    // The block is `part` of the `parts` that share the tile's tokens. This reads constants only, so it
+    // may run before the inputs are ready.
+    INLINE TileFinisher(const Epilogue& e, int tile, int tile_token, int part, int parts)
+        : e(e), tile(tile), tile_token(tile_token) {
+        const int lanes = e.mode == GATE ? ROWS / 8 : ROWS / 4, tokens = min(TOKENS, e.tokens - tile_token);
         row = threadIdx.x % lanes * 4;
         output = tile * lanes * 4 + row;
-        token = first + threadIdx.x / lanes * step;
-        stride = blockDim.x / lanes * step;
+        token = tokens * part / parts + threadIdx.x / lanes * BATCH;
+        end = output < e.outputs ? tokens * (part + 1) / parts : 0;
+        stride = blockDim.x / lanes * BATCH;
         if (output >= e.outputs) return;
         if (e.bias) bias = load<4>(e.bias + output);
         if (e.bias && e.mode == GATE) up_bias = load<4>(e.bias + e.outputs + output);
         if (e.next_gamma) gamma = load<4>(e.next_gamma + output);
     }
 
-    INLINE bool owns(int i) const { return i < token_count && output < e.outputs; }
-    INLINE i64 offset(int i) const { return i64(first_token + i) * e.out_stride + output; }
-
-    // Residuals are fetched a token ahead, the first of them while the product still runs.
-    INLINE void fetch_residual(int i) {
-        if (e.mode == ADD && owns(i)) residual = load<4>(static_cast<Half*>(e.out) + offset(i));
+    template <class T>
+    INLINE T* element(void* array, int token) const {
+        return static_cast<T*>(array) + i64(tile_token + token) * e.out_stride + output;
     }
 
-    // `total(index)` adds up the partial sums at that float index. Whole warps call this.
-    template <class Total>
-    INLINE void finish(const float* scales, Total total) {
-        for (; __any_sync(ALL_LANES, token < token_count); token += stride) {
-            const Packed<4> before = residual;
-            fetch_residual(token + stride);
-            const float squares = owns(token) ? write(scales[token], before, total) : 0;
-            if (!e.next_gamma) continue;
-            const float sum = sum_over_lanes<ROWS / 4>(squares);
-            if (row == 0 && owns(token)) e.next_squares[(first_token + token) * e.square_stride + tile] = sum;
+    // Residuals are fetched a batch ahead, the first of them while the product still runs.
+    INLINE void fetch_residuals(int first) {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+            if (e.mode == ADD && first + i < end) residuals[i] = load<4>(element<Half>(e.out, first + i));
+    }
+
+    // `gather(sums, index)` adds up the partial sums of BATCH tokens, the first at that float index.
+    // Whole warps call this.
+    template <class Gather>
+    INLINE void finish(const float* scales, Gather gather) {
+        if (e.mode == STORE) finish_as<STORE>(scales, gather);
+        else if (e.mode == STORE_FLOAT) finish_as<STORE_FLOAT>(scales, gather);
+        else if (e.mode == GATE) finish_as<GATE>(scales, gather);
+        else finish_as<ADD>(scales, gather);
+    }
+
+    template <Mode MODE, class Gather>
+    INLINE void finish_as(const float* scales, Gather gather) {
+        for (; __any_sync(ALL_LANES, token < end); token += stride) {
+            const int first = min(token, TOKENS - 1);  // lanes with nothing left still read, up to BATCH - 1 rows too far
+            float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
+            gather(sums, first * PITCH + row);
+            if (MODE == GATE) gather(ups, first * PITCH + ROWS / 2 + row);
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const float scale = MODE == ADD ? 1 : scales[min(first + i, TOKENS - 1)];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    y[i][j] = sums[i][j] * scale + bias[j];
+                    if (MODE == GATE) y[i][j] = silu(y[i][j]) * (ups[i][j] * scale + up_bias[j]);
+                    if (MODE == ADD) y[i][j] += residuals[i][j];
+                }
+            }
+            if (MODE == ADD) fetch_residuals(token + stride);
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                if (token + i >= end) continue;
+                if (MODE == STORE_FLOAT) *reinterpret_cast<float4*>(element<float>(e.out, token + i)) = {y[i][0], y[i][1], y[i][2], y[i][3]};
+                else store(element<Half>(e.out, token + i), pack(y[i]));
+            }
+            if (MODE == ADD && e.next_gamma) begin_norm(y);
         }
     }
 
-    // Returns the sum of squares that the next norm needs.
-    template <class Total>
-    INLINE float write(float scale, Packed<4> before, Total total) const {
-        const float4 sum = total(token * PITCH + row);
-        float y[4] = {sum.x * scale + bias[0], sum.y * scale + bias[1], sum.z * scale + bias[2], sum.w * scale + bias[3]};
-        if (e.mode == STORE_FLOAT) {
-            *reinterpret_cast<float4*>(static_cast<float*>(e.out) + offset(token)) = {y[0], y[1], y[2], y[3]};
-            return 0;
+    INLINE void begin_norm(float (&y)[BATCH][4]) const {
+        float squares[BATCH] = {};
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            const Packed<4> x = pack(y[i]);
+#pragma unroll
+            for (int j = 0; j < 4; ++j) squares[i] += x[j] * x[j], y[i][j] = x[j] * gamma[j];
+            squares[i] = sum_over_lanes<ROWS / 4>(token + i < end ? squares[i] : 0);
         }
-        if (e.mode == GATE) {
-            const float4 up_sum = total(token * PITCH + ROWS / 2 + row);
-            const float up[4] = {up_sum.x, up_sum.y, up_sum.z, up_sum.w};
-            for (int i = 0; i < 4; ++i) y[i] = silu(y[i]) * (up[i] * scale + up_bias[i]);
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            if (token + i >= end) continue;
+            store(element<Half>(e.next_input, token + i), pack(y[i]));
+            if (row == 0) e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i];
         }
-        if (e.mode == ADD)
-            for (int i = 0; i < 4; ++i) y[i] += before[i];
-        const Packed<4> rounded = pack(y);
-        store(static_cast<Half*>(e.out) + offset(token), rounded);
-        if (!e.next_gamma) return 0;
-
-        float squares = 0;
-        for (int i = 0; i < 4; ++i) squares += rounded[i] * rounded[i], y[i] = rounded[i] * gamma[i];
-        store(e.next_input + offset(token), pack(y));
-        return squares;
     }
 };
 
@@ -127,4 +152,10 @@ INLINE void stage_sums(float* partial, int first_row, const float (&sums)[TOKENS
     for (int i = 0; i < TOKENS / 2; ++i) corner[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
 }
 
-INLINE void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+INLINE void add(float (&sum)[4], float4 part) { sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w; }
+
+// Gathers from one tile of partial sums in this block's memory.
+INLINE void add_partials(float (&sums)[BATCH][4], const float* first) {
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) add(sums[i], *reinterpret_cast<const float4*>(first + i * PITCH));
+}

@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) gemm(const __grid_const
         if (step < steps) copy_stage(args, tiles, step);
         commit_copies();
     }
-    finisher.fetch_residual(finisher.token);
+    finisher.fetch_residuals(finisher.token);
     if (warp == 0) find_token_scales(args.epilogue, blockIdx.y * TOKENS, scales);
 
     float sums[ROWS / 16][TOKENS / 2] = {};
@@ -97,9 +97,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) gemm(const __grid_const
 #pragma unroll
     for (int m = 0; m < ROWS / 16; ++m) stage_sums(partials + warp * TOKENS * PITCH, m * 16, sums[m]);
     __syncthreads();
-    finisher.finish(scales, [&](int index) {
-        float4 total = {};
-        for (int w = 0; w < WARPS; ++w) total += *reinterpret_cast<float4*>(partials + w * TOKENS * PITCH + index);
-        return total;
+    finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) {
+        for (int w = 0; w < WARPS; ++w) add_partials(totals, partials + w * TOKENS * PITCH + index);
     });
 }

@@ -71,10 +71,11 @@ class Gemm:
         height, depth = linear.weight.shape
         tokens, halves = len(x), 2 if mode is Mode.GATE else 1
         tiling = self.tiling(tokens, height, depth)
-        grid = (tiling.splits, -(-tokens // tiling.tokens), -(-height // tiling.rows))
+        row_tiles = -(-height // tiling.rows)
+        grid = (tiling.splits * tiling.sharers, -(-tokens // tiling.tokens), -(-row_tiles // tiling.sharers))
         split_norm = ends or begins
         if begins:
-            begins.count = grid[2]
+            begins.count = row_tiles
         epilogue = {
             "out": out,
             "bias": linear.bias,
@@ -100,11 +101,11 @@ class Gemm:
             grid,
             2 * tiling.rows + 64,
             shared_bytes=tiling.shared_bytes(1),
-            cluster=tiling.splits,
+            cluster=grid[0],
             weights=tensor_map(linear.weight, rows=tiling.rows, slabs=tiling.slabs, halves=halves),
             inputs=tensor_map(x, rows=tiling.tokens, slabs=tiling.slabs),
             stages=tiling.stages,
-            lookahead=tiling.lookahead,
-            eager=tiling.eager,
+            splits=tiling.splits,
+            sharers=tiling.sharers,
             **epilogue,
         )

@@ -24,8 +24,7 @@ class Tiling:
     slabs: int
     stages: int
     splits: int = 1
-    lookahead: int = 0
-    eager: bool = False
+    sharers: int = 1
 
     @property
     def stage_bytes(self) -> int:
@@ -33,7 +32,7 @@ class Tiling:
 
     def shared_bytes(self, partial_tiles: int) -> int:
         """The ring's memory, which ends up holding that many tiles of partial sums."""
-        return ALIGNMENT_BYTES + max(self.stages * self.stage_bytes, partial_tiles * self.tokens * (self.rows + 4) * 4)
+        return ALIGNMENT_BYTES + max(self.stages * self.stage_bytes, (partial_tiles * self.tokens + 3) * (self.rows + 4) * 4)
 
 
 def _covering(tiles: tuple[int, ...], tokens: int) -> int:
@@ -53,8 +52,7 @@ def hopper_tiling(tokens: int, height: int, depth: int, multiprocessors: int) ->
     rows = 64 if tile <= 64 else 128
     slabs = 2 if tile <= 32 else 1
     steps = -(-depth // (slabs * SLAB_WIDTH))
-    splits = max(1, min(multiprocessors // -(-height // rows), MAX_SPLITS, steps // 2))
-    splits = 1 << (splits.bit_length() - 1)
-    budget = HALF_AN_SM if tile <= 96 else WHOLE_SM
+    splits = max(1, min((3 * multiprocessors // (2 if tile <= 64 else 4)) // -(-height // rows), MAX_SPLITS, steps // 2))
+    budget = HALF_AN_SM if tile <= 64 else WHOLE_SM
     stages = min(budget // (slabs * (rows + tile) * SLAB_ROW_BYTES), MAX_STAGES, -(-steps // splits))
     return Tiling(tile, rows, slabs, stages, splits)
