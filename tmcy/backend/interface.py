@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tmcy.backend.layouts import Array, SlotState, SplitPolicy, StepPlan
+from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 
 if TYPE_CHECKING:
     from tmcy.runtime.driver import Driver
@@ -23,7 +24,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The sizes that kernels and scratch memory are chosen for."""
+    """The sizes that kernels and scratch memory are chosen for.
+
+    Attributes:
+        intermediate: the width of the widest dense FFN or shared expert, or 0 if there is none.
+        formats: those of the layers' quantised matrices. The head is never quantised.
+        kv_bits: 16, or 8 or 4 for a cache of codes. Each token's key and value in each head then has
+            zero = min and scale = (max - min) / (2^bits - 1), both rounded to float16, and
+            code = round((x - zero) / scale), clipped, or 0 where the scale is 0. Attention always
+            sees code × scale + zero, for the step's own tokens too.
+    """
 
     dtype: np.dtype
     hidden: int
@@ -32,14 +42,44 @@ class ModelShape:
     kv_heads: int
     head_dim: int
     vocab: int
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_intermediate: int = 0
+    formats: tuple[WeightFormat, ...] = ()
+    kv_bits: int = 16
 
 
 @dataclass(frozen=True)
 class Linear:
-    """y = x Wᵀ + b, with `weight` [outputs, inputs] contiguous, as checkpoints store it."""
+    """y = x Wᵀ + b, with `weight` [outputs, inputs]: contiguous, as checkpoints store it, or `Quantized`.
 
-    weight: Array
+    Where FP8 weights meet more than 256 tokens, a backend may round x to FP8 too.
+    """
+
+    weight: Array | Quantized
     bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated FFNs, without biases.
+
+    A token takes its `experts_per_token` largest router logits, the lowest expert among equals, and
+    weighs those experts by the softmax over all experts, or over the chosen ones if `renormalize`.
+
+    Attributes:
+        router: never quantised. A row per expert, and with a shared expert one more, whose sigmoid
+            weighs that expert.
+        gate_up: [experts × 2 × expert_intermediate, hidden]: each expert's gate, then its up.
+        down: [experts × hidden, expert_intermediate]. Neither matrix is `reordered`.
+        shared: the shared expert's gate_up and down.
+    """
+
+    router: Linear
+    gate_up: Linear
+    down: Linear
+    renormalize: bool
+    shared: tuple[Linear, Linear] | None = None
 
 
 @dataclass(frozen=True)
@@ -167,12 +207,24 @@ class ModelOps(Protocol):
         start on the norm here. It changes no result beyond rounding.
         """
 
+    def add_experts(
+        self,
+        x: Array,
+        experts: Experts,
+        plan: StepPlan,
+        *,
+        norm: Norm,
+        next_norm: Norm | None = None,
+        replace: bool = False,
+    ) -> None:
+        """x += experts(norm(x)), or with `replace`, x = experts(norm(x)). Padding tokens choose no expert."""
+
     def attend(
         self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
         """Q/K norm, RoPE, cache write and causal attention. `qkv` is overwritten.
 
-        `cache` is one layer's [blocks, kv_heads, 2, BLOCK_TOKENS * head_dim], keys before values;
+        `cache` is one layer's [blocks, kv_heads, 2, `Device.page_size`], keys before values;
         the order within the last dimension is the backend's own. Cells that no sequence has written
         may hold anything. Prefilling sequences write before any sequence reads, so one sequence may
         read blocks that a prefilling one fills in the same step. Decoding sequences give no such
@@ -305,6 +357,21 @@ class Device(Protocol):
 
     def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
         """Queue filling a contiguous array with normal draws."""
+
+    def quantized(self, format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, arena: Arena) -> Quantized:
+        """Allocate a matrix for a model of that 16-bit dtype. Both sizes are multiples of 64."""
+
+    def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
+        """What `quantized` takes from its arena."""
+
+    def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
+        """Queue writing a source's rows, from `first_row` on. That and their number are multiples of 64.
+
+        An array is a contiguous matrix in the model's storage dtype, to be quantised.
+        """
+
+    def page_size(self, shape: ModelShape) -> int:
+        """Elements of the storage dtype that hold the keys, or the values, of one block and KV head."""
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ModelOps:
         """Compile kernels and take scratch from `arena`, for steps of that many tokens and sequences.
