@@ -1,4 +1,7 @@
-"""Builds the Cython runtime. It needs a C++ compiler and no CUDA toolkit."""
+"""Builds the Cython runtime. It needs a C++ compiler and no CUDA toolkit.
+
+With TMCY_SANITIZE=1 the build is for AddressSanitizer and UBSan: see `make sanitize`.
+"""
 
 import os
 from pathlib import Path
@@ -6,13 +9,21 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+if os.environ.get("TMCY_SANITIZE") == "1":
+    link_flags = ["-fsanitize=address,undefined"]
+    compile_flags = [*link_flags, "-fno-sanitize-recover=all", "-fno-wrapv", "-D_GLIBCXX_ASSERTIONS", "-O0", "-g1"]
+else:
+    link_flags = []
+    compile_flags = ["-O2", "-g0"]
+
 extensions = [
     Extension(
         f"tmcy.runtime.{source.stem}",
         [str(source)],
         language="c++",
         libraries=["dl"],
-        extra_compile_args=["-std=c++17", "-O2", "-g0"],
+        extra_compile_args=["-std=c++17", *compile_flags],
+        extra_link_args=link_flags,
     )
     for source in sorted(Path("tmcy/runtime").glob("*.pyx"))
 ]

@@ -62,7 +62,12 @@ class TurboMind:
             raise TypeError(f"ffi_ctx_factory must be callable, not {checks.show(ffi_ctx_factory)}")
         reads_weights = given.load_format != "random" and not given.empty_init
         self.model_dir = locate(model_dir, given.revision, given.download_dir, weights=reads_weights)
-        self.model_config = read_config(self.model_dir, dtype=given.dtype, hf_overrides=given.hf_overrides)
+        self.model_config = read_config(
+            self.model_dir,
+            dtype=given.dtype,
+            hf_overrides=given.hf_overrides,
+            rope_scaling_factor=given.rope_scaling_factor,
+        )
         self.device: Device = open_device(given.device, *(given.devices or ()))
         self.config = replace(
             given,

@@ -61,6 +61,8 @@ class Gateway:
     def refuse(self, request: Request, refusal: Refusal) -> None:
         """End a request that was never queued."""
         with self._lock:
+            if request.ledger.progress.ending:
+                return
             if not self._closed:
                 self._live[request.ticket] = request
                 self._end(request, (refusal.status, str(refusal)))

@@ -94,8 +94,10 @@ class WeightStore:
             self._discarded = False
 
     def close(self) -> None:
-        self._finish()
-        self.arena.close()
+        try:
+            self._finish()
+        finally:
+            self.arena.close()
 
     def _allocate(self, model: ModelConfig) -> ModelWeights:
         device = self._device

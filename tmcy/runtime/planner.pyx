@@ -96,7 +96,8 @@ cdef class Planner:
         for index in range(self.decodes.size()):
             work = &self.decodes[index]
             blocks = work.weight
-            work.size = max(1, min(<int64_t>blocks * self.split_items // total, ceil_div(blocks, self.split_min_blocks)))
+            count = <int64_t>blocks * self.split_items // total
+            work.size = max(1, min(count, ceil_div(blocks, self.split_min_blocks)))
             work.weight = ceil_div(blocks, work.size)
             items += work.size
         sort(self.decodes.begin(), self.decodes.end(), heavier)

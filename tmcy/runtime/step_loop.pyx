@@ -288,7 +288,8 @@ cdef int flags(Step* step, int halves) noexcept nogil:
 cdef GraphKey graph_key(Step* step, int phase, int halves) noexcept nogil:
     cdef GraphKey key
     key.first = (<int64_t>step.shape.tokens << 32) + step.shape.decode_items
-    key.second = (<int64_t>step.shape.samples << 32) + (step.shape.prefill_items << 8 | phase << 5 | flags(step, halves))
+    key.second = (<int64_t>step.shape.samples << 32) + (step.shape.prefill_items << 8)
+    key.second += phase << 5 | flags(step, halves)
     return key
 
 

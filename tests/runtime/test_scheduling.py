@@ -1,0 +1,178 @@
+"""The step loop, the scheduler, the planner and the block pool together, on a toy model."""
+
+from __future__ import annotations
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.runtime.toy import POISON, Toy, expected
+from tmcy.backend.layouts import Outcome
+from tmcy.runtime.progress import Ending
+
+
+def text(length: int, kind: int = 0) -> list[int]:
+    return [100 + (kind * 31 + index * (kind + 1)) % 800 for index in range(length)]
+
+
+def cached(toy: Toy, prompt: list[int], **options: object) -> int:
+    progress = toy.submit(prompt, 1, **options)
+    toy.run()
+    assert progress.tokens() == expected(prompt, 1)
+    return progress.metrics.cached_tokens
+
+
+lengths = st.one_of(st.integers(1, 200), st.sampled_from([63, 64, 65, 127, 128, 129, 192]))
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            lambda a, kind, b: text(a, kind) + text(b, 7), lengths, st.integers(0, 1), st.integers(0, 40)
+        ),
+        "count": st.sampled_from([0, 1, 2, 30, 70]),
+        "stop": st.one_of(st.none(), st.integers(0, 96)),
+        "space": st.integers(0, 1),
+        "arrives": st.integers(0, 20),
+        "cancelled": st.one_of(st.none(), st.integers(0, 60)),
+    }
+)
+
+
+@settings(max_examples=120)
+@given(
+    st.lists(requests, min_size=1, max_size=8),
+    st.integers(5, 12),
+    st.integers(1, 6),
+    st.sampled_from([7, 64, 100, 700]),
+    st.integers(1, 2),
+    st.sampled_from([2, 64]),
+)
+def test_any_load_on_any_engine_draws_the_right_tokens_and_gives_everything_back(
+    load, blocks, slots, budget, phases, digest_bits
+):
+    toy = Toy(blocks=blocks, slots=slots, budget=budget, phases=phases, digest_bits=digest_bits)
+    waiting, started, clock = sorted(load, key=lambda request: request["arrives"]), [], itertools.count()
+
+    def tick() -> None:
+        now = next(clock)
+        while waiting and waiting[0]["arrives"] <= now:
+            request = waiting.pop(0)
+            started.append(
+                (request, toy.submit(*map(request.get, ("prompt", "count", "stop")), space=request["space"]))
+            )
+        for request, progress in started:
+            if request["cancelled"] == now:
+                progress.interrupt(Ending.CANCELLED)
+
+    toy.on_wait = tick
+    while waiting:
+        tick()
+        figures = toy.run()
+
+    for request, progress in started:
+        whole = expected(request["prompt"], request["count"], request["stop"])
+        if progress.ending == Ending.CANCELLED:
+            assert progress.tokens() == whole[: progress.generated]
+        else:
+            assert progress.tokens() == whole
+            assert progress.ending == (Ending.STOP if request["stop"] in whole else Ending.LENGTH)
+    assert (figures["active_blocks"], figures["active_seqs"], figures["free_slots"]) == (0, 0, slots)
+    assert sorted(toy.signals.take(0)[1]) == list(range(len(load)))
+
+
+def test_the_youngest_is_preempted_and_resumes_from_what_the_cache_kept():
+    toy = Toy(blocks=6, budget=512)
+    old, young = toy.submit(text(120), 60), toy.submit(text(250, 1), 60)
+    figures = toy.run()
+    assert (old.metrics.preemptions, young.metrics.preemptions, figures["preemptions"]) == (0, 1, 1)
+    assert (old.tokens(), young.tokens()) == (expected(text(120), 60), expected(text(250, 1), 60))
+    assert max(shape[0] for shape in toy.shapes[1:]) <= 128  # not the 250 and more of a fresh start
+
+
+def test_decoding_goes_on_beside_a_long_prefill():
+    toy = Toy(budget=50)
+    short, long = toy.submit(text(5), 10), toy.submit(text(900, 1), 1)
+    figures = toy.run()
+    assert figures["steps"] == 19 and figures["partial_prefills"] == 18
+    assert short.metrics.finish_time <= long.metrics.first_token_time
+
+
+def test_no_step_is_spent_past_the_length_limit():
+    toy = Toy()
+    toy.submit(text(10), 20)
+    figures = toy.run()
+    assert (figures["steps"], figures["overlapped_steps"]) == (20, 19)
+
+
+def test_samples_of_one_prompt_share_it_within_one_step():
+    toy = Toy(budget=400)
+    samples = [toy.submit(text(200), 1) for _ in range(8)]
+    assert toy.run()["steps"] == 1
+    assert [sample.metrics.cached_tokens for sample in samples] == [0] + [192] * 7
+
+
+def test_a_hit_leaves_the_last_token_and_any_wanted_position_to_compute():
+    toy = Toy()
+    assert [cached(toy, text(n)) for n in (192, 192, 193, 100)] == [0, 128, 192, 64]
+    toy.release = lambda slots: None
+    assert cached(toy, text(193), tapped_from=70, tapped_until=193) == 64
+
+
+def test_generated_blocks_are_cached_too():
+    toy = Toy()
+    first = toy.submit(text(10), 130)
+    toy.run()
+    assert cached(toy, text(10) + first.tokens()) == 128
+
+
+def test_equal_tokens_after_another_prefix_or_in_another_space_are_no_hit():
+    toy = Toy()
+    cached(toy, text(64, 1) + text(65))
+    assert cached(toy, text(64, 2) + text(65)) == cached(toy, text(65)) == 0
+    assert cached(toy, text(65), space=1) == cached(toy, text(65), variant=65) == 0
+    assert cached(toy, text(65)) == 64
+
+
+def test_eviction_takes_the_least_recently_used_and_tails_first():
+    toy = Toy(blocks=7)
+    for kind in (0, 1, 0):
+        cached(toy, text(193, kind))
+    cached(toy, text(129, 2))  # needs two blocks more than are free
+    assert cached(toy, text(193, 0)) == 192
+    assert cached(toy, text(193, 1)) == 64
+
+
+def test_a_transient_space_leaves_nothing_even_if_cancelled_while_preempted():
+    toy = Toy(blocks=6, budget=512)
+    toy.submit(text(120), 60, space=1, transient=True)
+    young = toy.submit(text(250, 1), 60, space=2, transient=True)
+    toy.on_wait = lambda: young.metrics.preemptions and young.interrupt(Ending.CANCELLED)
+    assert toy.run()["free_blocks"] == 6 and young.ending == Ending.CANCELLED
+
+
+def test_the_blocks_of_a_sequence_that_was_not_finite_are_not_kept():
+    toy = Toy()
+    failed = toy.submit([POISON, *text(200)], 5)
+    assert toy.run()["cached_blocks"] == 0
+    assert (failed.ending, failed.tokens()) == (Ending.NOT_FINITE, [])
+
+
+@pytest.mark.parametrize(("rows", "bucket"), [(1, 1), (3, 4), (9, 16), (25, 32), (33, 48), (129, 160), (257, 300)])
+def test_decode_steps_are_padded_to_a_bucket_within_the_limit(rows, bucket):
+    toy = Toy(blocks=300, slots=300, phases=1)
+    for index in range(rows):
+        toy.submit([index], 3)
+    assert toy.run()["graph_captures"] == 1
+    assert [(shape[0], shape[2], shape[3]) for shape in toy.shapes] == [(bucket, 0, bucket)] * 3
+
+
+def test_a_large_prefill_is_launched_at_its_exact_size():
+    toy = Toy(budget=1000)
+    toy.submit(text(600), 1)
+    assert toy.run()["graph_replays"] == 0
+    assert toy.shapes == [(600, 0, 5, 1)]
+
+
+def test_the_endings_begin_with_the_outcomes_that_kernels_write():
+    assert [outcome.name for outcome in Outcome][1:] == [Ending(outcome).name for outcome in Outcome][1:]
