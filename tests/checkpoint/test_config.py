@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tests.support.checkpoints import tiny_config, write_tokenizer
 from tmcy.checkpoint import CheckpointError, read_config
@@ -191,3 +193,27 @@ def test_a_missing_or_broken_config_is_named(tmp_path):
     (tmp_path / "config.json").write_text('{\n"model_type": "llama"\n"vocab_size": 1}')
     with pytest.raises(CheckpointError, match="config.json, line 3"):
         read_config(tmp_path)
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 70) | st.floats() | st.sampled_from(["", "yarn", "llama3", "x"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "factor"]), inner),
+    max_leaves=3,
+)
+OPTIONAL_FIELDS = ["rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "layer_types", "dtype"]
+YARN_FIELDS = [*YARN, "rope_theta", "attention_factor", "beta_fast", "beta_slow", "mscale", "truncate"]
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    changes=st.dictionaries(st.sampled_from([*tiny_config(), *OPTIONAL_FIELDS]), JSON_VALUES, max_size=1),
+    yarn=st.dictionaries(st.sampled_from(YARN_FIELDS), JSON_VALUES, max_size=1),
+)
+def test_any_config_gives_a_usable_model_or_a_checkpoint_error(read, changes, yarn):
+    try:
+        config = read("mistral", **{"rope_scaling": {"type": "yarn", **YARN, **yarn}} | changes)
+    except CheckpointError as error:
+        assert "config.json" in str(error)
+    else:
+        assert np.isfinite(np.float32([*config.rope.frequencies, config.rope.amplitude, config.norm_eps])).all()
+        assert len(config.rope.frequencies) == config.shape.head_dim / 2

@@ -11,7 +11,12 @@ from tokenizers import Tokenizer
 from tests.support.oracle import LOGIT_TOLERANCE
 
 ROOT = Path(__file__).parents[2]
-RUN = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], None, '__main__'); assert 'torch' not in sys.modules"
+RUN = """
+import runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+assert "torch" not in sys.modules
+"""
 PASSAGES = [f"{text} {i}" for i in range(4) for text in ("The fox jumps over the lazy dog.", "你好, 世界, 你好, 世界")]
 
 

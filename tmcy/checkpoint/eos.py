@@ -37,6 +37,7 @@ def _of_tokenizer(directory: Path) -> list[int]:
     if eos is None:
         return []
     added = _optional(directory / "added_tokens.json").values
+    ids: dict[str, Any]
     try:
         ids = {_text(token): number for number, token in settings.section("added_tokens_decoder").items()} | {**added}
         if eos not in ids:  # tokenizer.json has megabytes, so it is the last resort

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,8 +49,8 @@ class Fields:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self._required(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.error(f"{key} must be a positive number, not {value!r}")
+        if type(value) not in (int, float) or not 1e-15 <= value <= 1e15:
+            raise self.error(f"{key} must be a positive number from 1e-15 to 1e15, not {value!r}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -53,6 +53,8 @@ def read_rope(fields: Fields, head_dim: int, max_positions: int) -> RopeConfig:
         if key == "mrope_section" or isinstance(value, dict):
             raise fields.error(f"{key} is not supported")
     theta = fields.positive("rope_theta", 10000.0)
+    if theta <= 1:
+        raise fields.error(f"rope_theta must exceed 1, not {theta}")
     return _KINDS[kind](fields, theta ** -(np.arange(0, head_dim, 2) / head_dim), max_positions)
 
 
