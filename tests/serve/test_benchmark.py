@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from bench import serve
+from bench.http_client import Stream
+from bench.suite import Job
+from bench.timing import Timing
+
+
+def test_a_job_is_streamed_to_other_processes_and_recorded(tiny_chat, tmp_path):
+    jobs = {"mixed": {"sampling": {"temperature": 0.7, "top_k": 40}, "requests": [[9, 12], [20, 10], [5, 30]]}}
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    engine = json.dumps({"session_len": 128, "max_batch_size": 4, "cache_max_entry_count": 8})
+    options = {"device": "cpu", "clients": 2, "engine": engine, "workloads": tmp_path / "jobs.json", "out": tmp_path}
+    serve.main([str(tiny_chat.path), *(f"--{name}={value}" for name, value in options.items())])
+    figures = json.loads((tmp_path / f"serve-{tiny_chat.path.name}.json").read_text())["figures"]["mixed"]
+    assert 0 < figures["first_token_ms"]["p50"] <= figures["first_token_ms"]["p99"] <= 1000 * figures["http"]["seconds"]
+
+
+def test_the_figures_follow_from_the_arrival_times():
+    streams = [Stream([10.1, 10.2, 10.4], 4), Stream([10.3, 12.0], 6)]
+    figures = serve.summarise(Timing([1.8]), [(10.0, streams)], Job([[1, 4], [1, 6]]))
+    assert (figures["share_of_library"], figures["http"]["tokens_per_second"], figures["tokens_per_event"]) == (
+        0.9,
+        5,
+        2,
+    )
+    assert (figures["first_token_ms"]["p50"], figures["between_events_ms"]["p50"]) == pytest.approx((200, 200))

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server over a pipeline. All but `settings` need the `serve` extra."""
