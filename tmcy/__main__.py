@@ -1,0 +1,7 @@
+"""`python -m tmcy` is the `tmcy` command."""
+
+import sys
+
+from tmcy.cli.main import main
+
+sys.exit(main())

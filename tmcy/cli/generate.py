@@ -1,0 +1,120 @@
+"""Answer one prompt, or a file of them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, tee
+
+from tmcy.cli import options
+from tmcy.cli.prompt_file import STANDARD_INPUT, read_items
+from tmcy.cli.results_file import Slot, open_results, slots_of
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.pipeline import Pipeline, Response
+from tmcy.pipeline.job import config_of_choice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="the answer streams to standard output")
+    parser.add_argument("-i", "--input", metavar="FILE", help="one prompt to a line; - is standard input")
+    parser.add_argument("--format", choices=["text", "jsonl"], help="of the input (default: by the file's name)")
+    parser.add_argument("-o", "--output", metavar="FILE", help="JSON Lines; an unfinished file is continued")
+    parser.add_argument("-n", type=int, metavar="N", help="answers for each prompt of the input")
+    parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    options.add_generation_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if (arguments.prompt is None) == (arguments.input is None):
+        raise ValueError("give either a PROMPT or --input FILE")
+    config = options.generation_config(arguments)
+    if arguments.input is not None:
+        _answer_file(arguments, config)
+        return 0
+    if config.n > 1 or arguments.output is not None or arguments.format is not None:
+        raise ValueError("-n, --output and --format go with --input, not with a PROMPT")
+    with options.open_pipeline(arguments) as pipe:
+        last = show(pipe.stream_infer(arguments.prompt, gen_config=config, do_preprocess=not arguments.raw))
+    if last.error_message is not None:
+        raise ValueError(last.error_message)
+    return 0
+
+
+def show(pieces: Iterable[Response]) -> Response:
+    """Prints an answer as it grows, and returns its last piece."""
+    shown = False
+    try:
+        for piece in pieces:
+            print(piece.text, end="", flush=True)
+            shown = shown or piece.finish_reason != "error"
+    finally:
+        if shown:
+            print(flush=True)
+    if piece.finish_reason == "length":
+        print(f"tmcy: the answer was cut at its length limit, after {piece.generate_token_len} tokens", file=sys.stderr)
+    return piece
+
+
+def _answer_file(arguments: argparse.Namespace, config: GenerationConfig) -> None:
+    from tqdm import tqdm
+
+    def read() -> Iterator[Slot]:
+        return slots_of(read_items(arguments.input, arguments.format, config))
+
+    # Reading a file through once finds a bad line before the model loads. A pipe can be read only once.
+    is_pipe = arguments.input == STANDARD_INPUT or (
+        os.path.exists(arguments.input) and not os.path.isfile(arguments.input)
+    )
+    total = None if is_pipe else sum(1 for _ in read())
+    model = os.path.basename(os.path.normpath(arguments.model))
+    setting = [model, arguments.raw, vars(options.chat_template_config(arguments))]
+    with open_results(arguments.output, setting) as results:
+        slots = read()
+        earlier = results.skip_written(slots)
+        written = failed = 0
+        if (first := next(slots, None)) is None and not earlier:
+            raise ValueError(f"{arguments.input} holds no prompts")
+        try:
+            if first is not None:
+                with options.open_pipeline(arguments) as pipe:
+                    answers = _in_input_order(pipe, chain([first], slots), templated=not arguments.raw)
+                    hidden = None if arguments.output else True  # None shows the bar on a terminal
+                    for slot, response in tqdm(answers, total=total, initial=earlier, unit="answer", disable=hidden):
+                        results.write(slot, response)
+                        written += 1
+                        if response.error_message is not None:
+                            failed += 1
+                            tqdm.write(f"tmcy: line {slot[0].line}: {response.error_message}", sys.stderr)
+        except KeyboardInterrupt:
+            if arguments.output:
+                print("tmcy: interrupted; run the same command again to continue", file=sys.stderr)
+            raise
+    print(f"tmcy: {written} answers written, {failed} of them errors; {earlier} were there already", file=sys.stderr)
+
+
+def _in_input_order(pipe: Pipeline, slots: Iterator[Slot], templated: bool) -> Iterator[tuple[Slot, Response]]:
+    owed: deque[Slot] = deque()
+
+    def noted() -> Iterator[Slot]:
+        for slot in slots:
+            owed.append(slot)
+            yield slot
+
+    for_prompts, for_configs = tee(noted())
+    prompts = (item.prompt for item, _ in for_prompts)
+    configs = (config_of_choice(item.config, choice) for item, choice in for_configs)
+    early: dict[int, Response] = {}
+    turn = 0
+    with closing(pipe.stream_infer(prompts, None, configs, templated, stream_response=False)) as responses:
+        for response in responses:
+            if response.finish_reason == "error" and pipe.engine.failure is not None:
+                raise RuntimeError(f"the engine failed: {pipe.engine.failure}")  # unwritten, so a new run retries it
+            early[response.index] = response
+            while turn in early:
+                yield owed.popleft(), early.pop(turn)
+                turn += 1

@@ -1,0 +1,140 @@
+"""The flags that the subcommands share, and the configs that they stand for."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
+from tmcy.core.files import parse_json, read_json
+from tmcy.core.generation_config import GenerationConfig
+from tmcy.pipeline import Pipeline, pipeline
+from tmcy.pipeline.api import LOG_LEVELS
+from tmcy.text.chat_template import ChatTemplateConfig, read_template
+
+T = TypeVar("T")
+
+_ENGINE_FLAGS: dict[str, tuple[type, str]] = {
+    "device": (str, "auto, cuda or cpu"),
+    "dtype": (str, "auto, float16 or bfloat16"),
+    "session_len": (int, "the most tokens in one sequence (default: the model's limit)"),
+    "max_batch_size": (int, "the most sequences that run at once"),
+    "max_prefill_token_num": (int, "the most prompt tokens in one step (default: 8192)"),
+    "cache_max_entry_count": (float, "the KV cache's share of free memory (default: 0.8), or its number of blocks"),
+    "cache_max_bytes": (int, "an upper limit on the KV cache"),
+    "rope_scaling_factor": (float, "stretch the context by dynamic NTK scaling"),
+    "load_format": (str, "auto, or random for weights that are drawn, not read"),
+    "revision": (str, "the branch, tag or commit of a model from the hub"),
+    "download_dir": (str, "where models from the hub are kept"),
+}
+
+# LMDeploy has these. They are read so that the config can accept its default, or say why it refuses another value.
+_UNLISTED_ENGINE_FLAGS: dict[str, type] = {
+    **dict.fromkeys(("tp", "dp", "cp", "ep", "nnodes", "node_rank", "quant_policy", "cache_block_seq_len"), int),
+    **dict.fromkeys(("num_tokens_per_iter", "max_prefill_iters"), int),
+    **dict.fromkeys(("model_format", "communicator", "dist_init_addr"), str),
+}
+
+_SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
+    "temperature": (float, "default when sampling: 0.8"),
+    "top_k": (int, "default when sampling: 50; 0 keeps every token"),
+    "top_p": (float, "keep the likeliest tokens that have this much probability together"),
+    "min_p": (float, "drop tokens less likely than this share of the likeliest"),
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a directory, or a model id on the Hugging Face hub")
+    group = parser.add_argument_group("model and engine")
+    group.add_argument("--config", metavar="FILE", help="TurbomindEngineConfig's fields as JSON; flags override it")
+    _add_flags(group, _ENGINE_FLAGS)
+    _add_flags(group, {name: (kind, argparse.SUPPRESS) for name, kind in _UNLISTED_ENGINE_FLAGS.items()})
+    group.add_argument("--hf-overrides", metavar="JSON", help="values that replace those of config.json")
+    group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
+    group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
+    group.add_argument("--disable-metrics", dest="enable_metrics", action="store_false", default=None)
+    group.add_argument("--backend", choices=["turbomind"], help=argparse.SUPPRESS)
+    group.add_argument("--chat-template", metavar="FILE", help="a Jinja template, or ChatTemplateConfig as .json")
+    group.add_argument("--system", metavar="TEXT", help="the system message of a conversation that has none")
+    group.add_argument("--trust-remote-code", action="store_true", help="run a tokenizer that comes as Python code")
+    group.add_argument("--log-level", type=str.upper, choices=LOG_LEVELS, default="WARNING")
+
+
+def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generation", "Greedy, unless a temperature, top-k, top-p or min-p is given.")
+    group.add_argument("--gen-config", metavar="FILE", help="GenerationConfig's fields as JSON; flags override it")
+    group.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
+    _add_flags(group, _SAMPLING_FLAGS)
+    group.add_argument("--repetition-penalty", type=float, metavar="X")
+    group.add_argument("--seed", dest="random_seed", type=int, metavar="N")
+    group.add_argument("--stop", dest="stop_words", action="append", metavar="TEXT", help="may be repeated")
+    shape = group.add_mutually_exclusive_group()
+    shape.add_argument("--json-schema", metavar="FILE", help="answer with JSON that follows this schema")
+    shape.add_argument("--regex", metavar="PATTERN", help="answer with text that matches")
+
+
+def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
+    return pipeline(
+        arguments.model,
+        _engine_config(arguments),
+        chat_template_config(arguments),
+        trust_remote_code=arguments.trust_remote_code,
+    )
+
+
+def generation_config(arguments: argparse.Namespace) -> GenerationConfig:
+    flags = _given(
+        arguments, *_SAMPLING_FLAGS, "max_new_tokens", "repetition_penalty", "random_seed", "stop_words", "n"
+    )
+    if arguments.json_schema is not None:
+        flags["response_format"] = {"type": "json_schema", "json_schema": {"schema": read_json(arguments.json_schema)}}
+    if arguments.regex is not None:
+        flags["response_format"] = {"type": "regex", "regex": arguments.regex}
+    from_file = _from_file(arguments.gen_config, lambda values: overridden(GenerationConfig(), values))
+    return overridden(from_file, flags)
+
+
+def overridden(config: GenerationConfig, changes: dict[str, Any]) -> GenerationConfig:
+    """`config` with `changes`. Giving a sampling setting turns sampling on, unless `do_sample` is given too."""
+    implied = {"do_sample": True} if changes.keys() & _SAMPLING_FLAGS.keys() else {}
+    return GenerationConfig.from_dict(vars(config) | implied | changes)
+
+
+def chat_template_config(arguments: argparse.Namespace) -> ChatTemplateConfig:
+    path = arguments.chat_template
+    if path is None:
+        config = ChatTemplateConfig()
+    elif path.lower().endswith(".json"):
+        config = ChatTemplateConfig.from_json(path)
+    else:
+        config = ChatTemplateConfig(jinja=read_template(path))
+    return config if arguments.system is None else replace(config, meta_instruction=arguments.system)
+
+
+def _engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
+    flags = _given(
+        arguments, *_ENGINE_FLAGS, *_UNLISTED_ENGINE_FLAGS, "enable_prefix_caching", "async_", "enable_metrics"
+    )
+    if arguments.hf_overrides is not None:
+        flags["hf_overrides"] = parse_json(arguments.hf_overrides, "--hf-overrides")
+    return replace(_from_file(arguments.config, parse_engine_config), **flags)
+
+
+def _from_file(path: str | None, build: Callable[[dict[str, Any]], T]) -> T:
+    values = {} if path is None else read_json(path)
+    try:
+        return build(values)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]]) -> None:
+    for name, (kind, meaning) in flags.items():
+        placeholder = {int: "N", float: "X", str: "NAME"}[kind]
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=meaning)
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
