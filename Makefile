@@ -34,6 +34,17 @@ lint: $(VENV)/.test-tools $(VENV)/.built
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The runtime's tests under the address and undefined-behaviour sanitizers, on a copy of the tree.
+sanitize: $(VENV)/.test-tools
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	tar c --exclude='*.so' --exclude=__pycache__ tmcy cuda tests setup.py pyproject.toml README.md LICENSE \
+		| tar x -C build/sanitize
+	cd build/sanitize && TMCY_SANITIZE=1 $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -s -m "not gpu" \
+		tests/runtime tests/engine/test_state_machine.py tests/engine/test_threads.py
+
 clean:
 	rm -rf build dist tmcy/runtime/*.so tmcy/runtime/*.cpp $(VENV)/.built
 

@@ -51,6 +51,7 @@ def test_one_rank_may_be_spelt_out():
         ("session_len", "4k"),
         ("max_batch_size", 0),
         ("async_", 2),
+        ("rope_scaling_factor", 0.5),
         ("hf_overrides", "{}"),
     ],
 )

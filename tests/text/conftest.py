@@ -68,7 +68,10 @@ def _write(directory, form):
     settings = {
         "tokenizer_class": tokenizer_class,
         "added_tokens_decoder": only_in_settings,
-        **{"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "</s>"},
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "pad_token": "</s>",
     }
     (directory / "tokenizer_config.json").write_text(json.dumps(settings))
     (directory / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -32,6 +32,7 @@ class TurbomindEngineConfig:
         devices: The index of the GPU to use, as a list of one. None is the caller's current GPU.
         empty_init: Allocate the weights without filling them.
         hf_overrides: Values that replace those of the checkpoint's config.json.
+        rope_scaling_factor: Stretches the context by dynamic NTK scaling. 0 leaves RoPE as the checkpoint has it.
         download_dir: Where models from the hub are kept.
         revision: The branch, tag or commit of a model from the hub.
         device: "auto" is the GPU if one is usable, else the NumPy backend.
@@ -100,6 +101,9 @@ class TurbomindEngineConfig:
     def _check_model(self) -> None:
         checks.choice("dtype", self.dtype, ("auto", "float16", "bfloat16"))
         checks.choice("load_format", self.load_format, ("auto", "random"))
+        self.rope_scaling_factor = checks.number("rope_scaling_factor", self.rope_scaling_factor, 0, 1e6)
+        if 0 < self.rope_scaling_factor < 1:
+            raise ValueError(f"rope_scaling_factor must be 0 or at least 1, not {self.rope_scaling_factor:g}")
         self.empty_init = checks.flag("empty_init", self.empty_init)
         self.language_model_only = checks.flag("language_model_only", self.language_model_only)  # all models are
         if isinstance(self.download_dir, os.PathLike):
@@ -150,7 +154,6 @@ NOT_IMPLEMENTED = {
         ("cache_prompt", "cache_generation", "cache_prompt_boundary_skip", "cache_checkpoint_interval"),
         "the prefix cache keeps every full block, and enable_prefix_caching is its only setting",
     ),
-    "rope_scaling_factor": "set rope_scaling through hf_overrides",
     "use_logn_attn": "no supported model scales attention by log n",
     **dict.fromkeys(("num_tokens_per_iter", "max_prefill_iters"), "max_prefill_token_num bounds a step"),
 }

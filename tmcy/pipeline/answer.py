@@ -62,7 +62,6 @@ class Answer:
         output = self._output
         if output is None:
             return None
-        output.state.consume()  # so that the next token notifies again
         done = output.done  # before the ids: an answer that is done has them all
         ids, text = self._advance(output, done)
         if not (ids or text or done):
@@ -131,7 +130,7 @@ class Answer:
         if job.asked.prompt_logprobs is not None:
             last.prompt_logprobs = output.prompt_logprobs
         if job.asked.return_ppl and last.finish_reason != "abort":
-            scores = zip(output.prompt_logprobs, job.input_ids[1:], strict=True)
+            scores = zip(output.prompt_logprobs or (), job.input_ids[1:], strict=True)
             last.ppl = -statistics.fmean(score[token] for score, token in scores)
 
     def _leave_session(self) -> None:

@@ -91,7 +91,7 @@ class Pipeline:
         self.engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
-        self.job_maker = JobMaker(tokenizer, chat_template, engine.model_config.eos_token_ids)
+        self.job_maker = JobMaker(tokenizer, chat_template, engine.eos_ids)
         self._max_log_len = max_log_len
 
     def infer(
