@@ -13,8 +13,11 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
+from tmcy.backend.layouts import BLOCK_TOKENS
+from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
+from tmcy.backend.reference.quantization import dequantize
 from tmcy.backend.reference.sampling import ReferenceSamplingOps
 from tmcy.backend.reference.streams import Event, HostDriver, Stream
 
@@ -104,6 +107,27 @@ class ReferenceDevice:
             out[...] = mean + std * np.random.default_rng(seed).standard_normal(out.shape, np.float32)
 
         self.driver.launch(fill)
+
+    def quantized(self, format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, arena: Arena) -> Quantized:
+        """Its arrays are the dequantised matrix, and an empty one that remembers the model's dtype."""
+        if shape[0] % 64 or shape[1] % 64:
+            raise ValueError(f"a quantised matrix's sizes must be multiples of 64, not {shape}")
+        return Quantized(format, shape, (arena.empty(shape, np.float32), np.empty(0, dtype)))
+
+    def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
+        return 4 * shape[0] * shape[1]
+
+    def pack(self, source: Int4Source | Fp8Source | np.ndarray, *, out: Quantized, first_row: int = 0) -> None:
+        def write() -> None:
+            rows = dequantize(source, out)
+            if first_row % 64 or len(rows) % 64:
+                raise ValueError(f"cannot pack {len(rows)} rows from row {first_row}: both must be multiples of 64")
+            out.arrays[0][first_row : first_row + len(rows)] = rows
+
+        self.driver.launch(write)
+
+    def page_size(self, shape: ModelShape) -> int:
+        return BLOCK_TOKENS * shape.head_dim
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shape)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tmcy.backend.interface import Attention, Linear, ModelShape, Norm, Rope
+from tmcy.backend.interface import Attention, Experts, Linear, ModelShape, Norm, Rope
 from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Array, SplitPolicy, StepPlan
+from tmcy.backend.quantized import Quantized
+from tmcy.backend.reference.quantization import round_cells
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 
 _KEYS, _VALUES = 0, 1
@@ -27,9 +29,22 @@ def _rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
     return norm.weight * (x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(norm.eps)))
 
 
+def _matrix(linear: Linear) -> np.ndarray:
+    return linear.weight.arrays[0] if isinstance(linear.weight, Quantized) else linear.weight
+
+
 def _apply(x: np.ndarray, linear: Linear) -> np.ndarray:
-    y = x @ linear.weight.T
+    y = x @ _matrix(linear).T
     return y if linear.bias is None else y + linear.bias
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gated(x: np.ndarray, gate_up: Linear) -> np.ndarray:
+    gate, up = np.split(_apply(x, gate_up), 2, axis=-1)
+    return gate * _sigmoid(gate) * up
 
 
 def _rotate(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
@@ -79,16 +94,44 @@ class ReferenceModelOps(Queueing):
 
     @queued
     def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
-        out[:, : len(linear.weight)] = _apply(_rms_norm(x, norm), linear)
+        out[:, : linear.weight.shape[0]] = _apply(_rms_norm(x, norm), linear)
 
     @queued
     def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
-        gate, up = np.split(_apply(_rms_norm(x, norm), gate_up), 2, axis=-1)
-        out[...] = gate / (1 + np.exp(-gate)) * up
+        out[...] = _gated(_rms_norm(x, norm), gate_up)
 
     @queued
     def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
         into += _apply(x, linear)
+
+    @queued
+    def add_experts(
+        self,
+        x: Array,
+        experts: Experts,
+        plan: StepPlan,
+        *,
+        norm: Norm,
+        next_norm: Norm | None = None,
+        replace: bool = False,
+    ) -> None:
+        real, count = plan.tokens[:, 0] != PADDING, self._shape.experts
+        inputs = _rms_norm(x[real], norm)
+        logits = _apply(inputs, experts.router)
+        chosen = np.argsort(-logits[:, :count], kind="stable")[:, : self._shape.experts_per_token]
+        shares = np.exp(logits[:, :count] - logits[:, :count].max(axis=1, keepdims=True))
+        shares /= (np.take_along_axis(shares, chosen, 1) if experts.renormalize else shares).sum(axis=1, keepdims=True)
+
+        mixture = np.zeros_like(inputs)
+        gate_ups, downs = np.split(_matrix(experts.gate_up), count), np.split(_matrix(experts.down), count)
+        for expert in np.unique(chosen):
+            tokens = (chosen == expert).any(axis=1)
+            answers = _gated(inputs[tokens], Linear(gate_ups[expert])) @ downs[expert].T
+            mixture[tokens] += shares[tokens, expert, None] * answers
+        if experts.shared:
+            gate_up, down = experts.shared
+            mixture += _sigmoid(logits[:, count, None]) * _apply(_gated(inputs, gate_up), down)
+        x[real] = mixture if replace else x[real] + mixture
 
     @queued
     def attend(
@@ -101,8 +144,8 @@ class ReferenceModelOps(Queueing):
 
         def write(run: _Run) -> None:
             blocks, offsets = run.blocks[run.positions // BLOCK_TOKENS], run.positions % BLOCK_TOKENS
-            cells[blocks, :, _KEYS, offsets] = keys[run.rows]
-            cells[blocks, :, _VALUES, offsets] = values[run.rows]
+            cells[blocks, :, _KEYS, offsets] = round_cells(keys[run.rows], self._shape.kv_bits)
+            cells[blocks, :, _VALUES, offsets] = round_cells(values[run.rows], self._shape.kv_bits)
 
         def read(run: _Run) -> None:
             out[run.rows] = self._attention(queries[run.rows], cells, run, attention)
