@@ -10,15 +10,24 @@ from tmcy.checkpoint.weights import LayerWeights
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import PLAN
 from tmcy.core.tensor_map import TensorMap
+from tmcy.models.parallel import Whole
 
 
 class UnifiedAttentionLayer:
     """x += output(attend(qkv(norm(x)))), for prefilling and decoding sequences at once. All layers share it."""
 
     def __init__(
-        self, ops: ModelOps, shape: ModelShape, rope: Rope, arena: Arena, *, dtype: np.dtype, max_tokens: int
+        self,
+        ops: ModelOps,
+        part: Whole,
+        shape: ModelShape,
+        rope: Rope,
+        arena: Arena,
+        *,
+        dtype: np.dtype,
+        max_tokens: int,
     ) -> None:
-        self._ops, self._rope = ops, rope
+        self._ops, self._part, self._rope = ops, part, rope
         self._buffers = (
             arena.empty((max_tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), dtype),
             arena.empty((max_tokens, shape.heads * shape.head_dim), dtype),
@@ -33,4 +42,4 @@ class UnifiedAttentionLayer:
     def forward(self, x: Array, weights: LayerWeights, cache: Array, plan: StepPlan) -> None:
         self._ops.project(x, weights.qkv, norm=weights.attention_norm, out=self._qkv)
         self._ops.attend(self._qkv, weights.attention, self._rotary, cache, plan, out=self._context)
-        self._ops.add_projection(self._context, weights.output, into=x, next_norm=weights.ffn_norm)
+        self._part.add_projection(self._context, weights.output, into=x, next_norm=weights.ffn_norm)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 from tmcy.backend.interface import Arena, ModelOps, ModelShape, Norm
-from tmcy.backend.layouts import Array
+from tmcy.backend.layouts import Array, StepPlan
 from tmcy.checkpoint.weights import LayerWeights
+from tmcy.models.parallel import Whole
 
 
 class FFN:
     """x += down(silu(gate(norm(x))) ⊙ up(norm(x))). All layers share it."""
 
-    def __init__(self, ops: ModelOps, shape: ModelShape, arena: Arena, *, dtype: np.dtype, max_tokens: int) -> None:
-        self._ops = ops
+    def __init__(
+        self, ops: ModelOps, part: Whole, shape: ModelShape, arena: Arena, *, dtype: np.dtype, max_tokens: int
+    ) -> None:
+        self._ops, self._part = ops, part
         self._gated = arena.empty((max_tokens, shape.intermediate), dtype)
 
-    def forward(self, x: Array, weights: LayerWeights, next_norm: Norm | None) -> None:
+    def forward(self, x: Array, weights: LayerWeights, plan: StepPlan, next_norm: Norm | None) -> None:
         gated = self._gated[: len(x)]
         self._ops.gated_project(x, weights.gate_up, norm=weights.ffn_norm, out=gated)
-        self._ops.add_projection(gated, weights.down, into=x, next_norm=next_norm)
+        self._part.add_projection(gated, weights.down, into=x, next_norm=next_norm)

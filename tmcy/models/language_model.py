@@ -13,6 +13,7 @@ from tmcy.generation.keys import Grammars
 from tmcy.models.decoder import UnifiedDecoder
 from tmcy.models.input_processor import InputProcessor
 from tmcy.models.output_processor import OutputProcessor
+from tmcy.models.parallel import Whole
 
 _SCORING_ROWS = 256
 """Rows of logits to have even in a small batch: with fewer, scoring would wait on reading the head."""
@@ -42,6 +43,7 @@ class LanguageModel:
         rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
         ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
         sampling_ops = device.sampling_ops(shape.vocab, arena, max_rows=rows)
+        part = Whole(ops)
         self.split_policy = ops.split_policy
         self.generation = Generation(
             *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, HostComm(), phases),
@@ -51,11 +53,11 @@ class LanguageModel:
             ops=sampling_ops,
         )
         history = self.generation.state.history
-        self.decoder = UnifiedDecoder(ops, weights, arena, max_tokens=max_tokens)
+        self.decoder = UnifiedDecoder(ops, part, weights, shape, device, arena, max_tokens=max_tokens)
         self._outputs = OutputProcessor(
-            ops, sampling_ops, weights, history, device, arena, rows=rows, padded_vocab=padded_vocab
+            ops, part, sampling_ops, weights, history, device, arena, rows=rows, padded_vocab=padded_vocab
         )
-        inputs = InputProcessor(ops, weights.embedding, history, device, arena, max_tokens=max_tokens)
+        inputs = InputProcessor(part, weights.embedding, history, device, arena, max_tokens=max_tokens)
         self._model = (inputs, self.decoder, self._outputs)
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:

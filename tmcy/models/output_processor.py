@@ -11,13 +11,15 @@ from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
 from tmcy.core.tensor_map import TensorMap
 from tmcy.models.keys import CHUNKS, TAPS, Chunk, Taps
+from tmcy.models.parallel import Whole
 
 
 class OutputProcessor:
     """Applies the final norm and the head to the tokens that draw, and fills each request's `Taps`.
 
     Other positions' logits pass through `logits` a bufferful at a time, so scoring a prompt of any
-    length takes no more memory than a decode step.
+    length takes no more memory than a decode step. Every rank has a part in the logits; only the
+    leading one writes to the taps.
 
     Attributes:
         logits: after FORWARD, its first rows belong to the plan's samples.
@@ -26,6 +28,7 @@ class OutputProcessor:
     def __init__(
         self,
         ops: ModelOps,
+        part: Whole,
         sampling_ops: SamplingOps,
         weights: ModelWeights,
         history: Array,
@@ -36,6 +39,7 @@ class OutputProcessor:
         padded_vocab: int,
     ) -> None:
         self._ops, self._sampling_ops, self._history, self._device = ops, sampling_ops, history, device
+        self._part = part
         self._norm, self._head, self._vocab = weights.final_norm, weights.head, weights.config.shape.vocab
         self._normed = arena.empty((rows, weights.config.shape.hidden), weights.embedding.dtype)
         self.logits = arena.empty((rows, padded_vocab), np.float32)
@@ -53,7 +57,7 @@ class OutputProcessor:
             if len(samples):
                 self._project(x, len(samples), samples)
             for chunk, taps in tapped:
-                if taps.logits and chunk.sample >= 0:  # the very row that the draw comes from
+                if taps.logits and chunk.sample >= 0 and self._part.leads:  # the very row that the draw comes from
                     row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
                     self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
         elif op is BatchOp.DEL:
@@ -62,10 +66,10 @@ class OutputProcessor:
 
     def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
         self._ops.normalize(x, self._norm, out=self._normed[:rows], samples=samples)
-        self._ops.project(self._normed[:rows], self._head, out=self.logits[:rows])
+        self._part.project_head(self._normed[:rows], self._head, out=self.logits[:rows])
 
     def _write_hidden(self, x: Array, chunk: Chunk, taps: Taps) -> None:
-        if taps.hidden:
+        if taps.hidden and self._part.leads:
             start, end = taps.hidden.overlap(chunk.tapped, chunk.end)
             if start < end:
                 self._ops.normalize(x[chunk.tokens(start, end)], self._norm, out=taps.hidden.rows(start, end))
@@ -82,7 +86,7 @@ class OutputProcessor:
             self._project(x[chunk.tokens(base, limit)], limit - base)
             for span in spans:
                 start, end = span.overlap(base, limit)
-                if start >= end:
+                if start >= end or not self._part.leads:
                     continue
                 logits, out = self.logits[start - base : end - base], span.rows(start, end)
                 if span is taps.scores:
