@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import socket
+import sys
 
 import uvicorn
 
@@ -48,4 +49,5 @@ def make_server(
 def run(server: uvicorn.Server, listener: socket.socket) -> None:
     """Serves until a signal comes, as the process's one job."""
     gc.freeze()  # a full collection would walk every module and tokenizer table, and stall all the streams
+    sys.setswitchinterval(0.001)  # a prefill needs the GIL, and would wait 5 ms for a busy event loop each time
     server.run([listener])
