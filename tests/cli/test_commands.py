@@ -15,7 +15,7 @@ from tmcy.cli import check_env, requirements
         (["generate", "MODEL"], "either a PROMPT or --input"),
         (["generate", "MODEL", "hi", "--temprature", "1"], "unrecognized arguments"),
         (["generate", "MODEL", "hi", "--top-p", "2"], "top_p must be between 0 and 1"),
-        (["generate", "MODEL", "hi", "--tp", "2"], "tp=2 is not implemented"),
+        (["generate", "MODEL", "hi", "--cp", "2"], "cp=2 is not implemented"),
         (["generate", "MODEL", "hi", "--regex", "(ab"], "unclosed group"),
         (["generate", "MODEL", "🦜" * 100], "session_len is 256"),
         (["generate", "MODEL", "hi", "-n", "2"], "go with --input"),

@@ -31,14 +31,30 @@ def test_an_unknown_key_suggests_the_nearest(key, meant):
         parse_engine_config({key: 1})
 
 
-@pytest.mark.parametrize("name", [*NOT_IMPLEMENTED, "model_format"])
+@pytest.mark.parametrize("name", [*NOT_IMPLEMENTED, "attn_tp_size", "attn_dp_size", "device_num"])
 def test_a_field_that_is_not_implemented_is_refused(name):
     with pytest.raises(ValueError, match=f"{name}=7 is not implemented"):
         TurbomindEngineConfig(**{name: 7})
 
 
-def test_one_rank_may_be_spelt_out():
-    assert TurbomindEngineConfig(tp=1, attn_tp_size=1, devices=(0,), model_format="hf").devices == [0]
+def test_sizes_that_follow_from_tp_and_dp_may_be_spelt_out():
+    config = TurbomindEngineConfig(tp=2, dp=2, nnodes=2, attn_tp_size=2, attn_dp_size=1, device_num=4, devices=(3, 1))
+    assert (config.local_ranks, config.devices) == (2, [3, 1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"nnodes": 2}, "cannot share equally"),
+        ({"tp": 2, "dp": 3, "nnodes": 2}, "leaves 3 ranks a node"),
+        ({"tp": 2, "devices": [0]}, "each of 2 rank"),
+        ({"tp": 2, "devices": [1, 1]}, "twice"),
+        ({"tp": 2, "nnodes": 2, "node_rank": 2}, "node_rank must be at most 1"),
+    ],
+)
+def test_ranks_must_fit_their_nodes(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        TurbomindEngineConfig(**settings)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +67,9 @@ def test_one_rank_may_be_spelt_out():
         ("session_len", "4k"),
         ("max_batch_size", 0),
         ("async_", 2),
+        ("quant_policy", 2),
+        ("quantization", "awq"),
+        ("model_format", "gguf"),
         ("rope_scaling_factor", 0.5),
         ("hf_overrides", "{}"),
     ],

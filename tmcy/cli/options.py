@@ -19,6 +19,12 @@ T = TypeVar("T")
 _ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "device": (str, "auto, cuda or cpu"),
     "dtype": (str, "auto, float16 or bfloat16"),
+    "quantization": (str, "fp8 or int4: convert a 16-bit checkpoint as it loads"),
+    "quant_policy": (int, "the KV cache's bits: 8 or 4 (default: 16)"),
+    "tp": (int, "GPUs that share one copy of the model"),
+    "dp": (int, "copies of the model"),
+    "nnodes": (int, "processes of an MPI job that share the GPUs"),
+    "rank_timeout": (float, "seconds that one rank may keep the others waiting (default: 60)"),
     "session_len": (int, "the most tokens in one sequence (default: the model's limit)"),
     "max_batch_size": (int, "the most sequences that run at once"),
     "max_prefill_token_num": (int, "the most prompt tokens in one step (default: 8192)"),
@@ -32,7 +38,7 @@ _ENGINE_FLAGS: dict[str, tuple[type, str]] = {
 
 # LMDeploy has these. They are read so that the config can accept its default, or say why it refuses another value.
 _UNLISTED_ENGINE_FLAGS: dict[str, type] = {
-    **dict.fromkeys(("tp", "dp", "cp", "ep", "nnodes", "node_rank", "quant_policy", "cache_block_seq_len"), int),
+    **dict.fromkeys(("cp", "ep", "node_rank", "cache_block_seq_len"), int),
     **dict.fromkeys(("num_tokens_per_iter", "max_prefill_iters"), int),
     **dict.fromkeys(("model_format", "communicator", "dist_init_addr"), str),
 }
@@ -51,6 +57,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--config", metavar="FILE", help="TurbomindEngineConfig's fields as JSON; flags override it")
     _add_flags(group, _ENGINE_FLAGS)
     _add_flags(group, {name: (kind, argparse.SUPPRESS) for name, kind in _UNLISTED_ENGINE_FLAGS.items()})
+    group.add_argument("--devices", type=_indices, metavar="0,1", help="a GPU for each rank of this node")
     group.add_argument("--hf-overrides", metavar="JSON", help="values that replace those of config.json")
     group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
     group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
@@ -115,7 +122,13 @@ def chat_template_config(arguments: argparse.Namespace) -> ChatTemplateConfig:
 
 def _engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     flags = _given(
-        arguments, *_ENGINE_FLAGS, *_UNLISTED_ENGINE_FLAGS, "enable_prefix_caching", "async_", "enable_metrics"
+        arguments,
+        *_ENGINE_FLAGS,
+        *_UNLISTED_ENGINE_FLAGS,
+        "devices",
+        "enable_prefix_caching",
+        "async_",
+        "enable_metrics",
     )
     if arguments.hf_overrides is not None:
         flags["hf_overrides"] = parse_json(arguments.hf_overrides, "--hf-overrides")
@@ -134,6 +147,13 @@ def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]
     for name, (kind, meaning) in flags.items():
         placeholder = {int: "N", float: "X", str: "NAME"}[kind]
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=meaning)
+
+
+def _indices(text: str) -> list[int]:
+    try:
+        return [int(index) for index in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers between commas, not {text!r}") from None
 
 
 def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

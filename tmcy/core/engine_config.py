@@ -21,7 +21,14 @@ class TurbomindEngineConfig:
 
     Attributes:
         dtype: "auto" keeps a bfloat16 checkpoint and runs others in float16.
-        model_format: "hf" for 16-bit weights; None reads the format from the checkpoint.
+        model_format: The checkpoint's weight format. It is detected; one given here must agree.
+        quantization: Converts a 16-bit checkpoint to "fp8" or "int4" as it loads.
+        quant_policy: The KV cache's bits: 8, 4, or 0 for 16.
+        tp: The ranks that share one copy of the model.
+        dp: The copies. Each has `tp` ranks and runs up to `max_batch_size` sequences.
+        nnodes: The processes of an MPI job that share the `tp * dp` ranks.
+        node_rank: This node's number. It is its MPI rank; one given here must agree.
+        rank_timeout: The seconds that a rank may keep the others waiting before all fail.
         session_len: The most tokens in one sequence. None is the model's limit.
         max_batch_size: The most sequences that run at once. None chooses by device.
         cache_max_entry_count: Below 1, the KV cache's share of the memory that is free once the
@@ -29,7 +36,7 @@ class TurbomindEngineConfig:
         cache_max_bytes: An upper limit on the KV cache's size.
         max_prefill_token_num: The most prompt tokens in one step.
         async_: 1 submits each step before reading the previous one; 0 does not. The tokens are the same.
-        devices: The index of the GPU to use, as a list of one. None is the caller's current GPU.
+        devices: A GPU for each rank of this node. None is 0, 1, ..., or for one rank the caller's current GPU.
         empty_init: Allocate the weights without filling them.
         hf_overrides: Values that replace those of the checkpoint's config.json.
         rope_scaling_factor: Stretches the context by dynamic NTK scaling. 0 leaves RoPE as the checkpoint has it.
@@ -53,7 +60,7 @@ class TurbomindEngineConfig:
     mlp_dp_size: int | None = None
     outer_dp_size: int | None = None
     nnodes: int = 1
-    node_rank: int = 0
+    node_rank: int | None = None
     dist_init_addr: str | None = None
     communicator: str = "nccl"
     devices: list[int] | None = None
@@ -83,24 +90,60 @@ class TurbomindEngineConfig:
     device: Literal["auto", "cuda", "cpu"] = "auto"
     cache_max_bytes: int | None = None
     load_format: Literal["auto", "random"] = "auto"
+    quantization: Literal["fp8", "int4"] | None = None
+    rank_timeout: float = 60.0
 
     def __post_init__(self) -> None:
         self._refuse_unimplemented()
         self._check_model()
+        self._check_ranks()
         self._check_resources()
+
+    @property
+    def local_ranks(self) -> int:
+        """The ranks on each node."""
+        return self.tp * self.dp // self.nnodes
 
     def _refuse_unimplemented(self) -> None:
         for name, reason in NOT_IMPLEMENTED.items():
-            value, default = getattr(self, name), _DEFAULTS[name]
-            one_rank = name in _RANK_COUNTS and value == 1
-            if value != default and not one_rank:
+            if (value := getattr(self, name)) != _DEFAULTS[name]:
                 raise ValueError(f"{name}={checks.show(value)} is not implemented: {reason}")
-        if self.model_format not in (None, "hf"):
-            raise ValueError(f"model_format={checks.show(self.model_format)} is not implemented: weights are 16-bit")
+
+    def _check_ranks(self) -> None:
+        self.tp = checks.integer("tp", self.tp, 1)
+        self.dp = checks.integer("dp", self.dp, 1)
+        self.nnodes = checks.integer("nnodes", self.nnodes, 1)
+        self.rank_timeout = checks.number("rank_timeout", self.rank_timeout, 0.001, 1e9)
+        if self.node_rank is not None:
+            self.node_rank = checks.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
+        ranks, local = self.tp * self.dp, self.local_ranks
+        if ranks % self.nnodes:
+            raise ValueError(f"tp * dp gives {ranks} rank(s), which nnodes={self.nnodes} cannot share equally")
+        if local % self.tp and self.tp % local:
+            raise ValueError(
+                f"nnodes={self.nnodes} leaves {local} ranks a node; tp={self.tp} must divide that or be a multiple"
+            )
+        if self.devices is not None:
+            if not isinstance(self.devices, (list, tuple)) or len(self.devices) != local:
+                raise ValueError(
+                    f"devices must list one GPU for each of {local} rank(s), not {checks.show(self.devices)}"
+                )
+            self.devices = [checks.integer("an index in devices", index, 0) for index in self.devices]
+            if len(set(self.devices)) != local:
+                raise ValueError(f"devices names a GPU twice: {self.devices}")
+        implied = {"device_num": ranks, "attn_tp_size": self.tp, "mlp_tp_size": self.tp, "outer_dp_size": self.dp}
+        for name, size in (implied | dict.fromkeys(("attn_cp_size", "attn_dp_size", "mlp_dp_size"), 1)).items():
+            if (value := getattr(self, name)) not in (None, size):
+                raise ValueError(f"{name}={checks.show(value)} is not implemented: tp and dp make it {size}")
 
     def _check_model(self) -> None:
         checks.choice("dtype", self.dtype, ("auto", "float16", "bfloat16"))
         checks.choice("load_format", self.load_format, ("auto", "random"))
+        checks.choice("model_format", self.model_format, (None, "hf", "awq", "gptq", "compressed-tensors", "fp8"))
+        checks.choice("quantization", self.quantization, (None, "fp8", "int4"))
+        self.quant_policy = checks.integer("quant_policy", self.quant_policy, 0)
+        if self.quant_policy not in (0, 4, 8):
+            raise ValueError(f"quant_policy must be 0, 4 or 8, not {self.quant_policy}")
         self.rope_scaling_factor = checks.number("rope_scaling_factor", self.rope_scaling_factor, 0, 1e6)
         if 0 < self.rope_scaling_factor < 1:
             raise ValueError(f"rope_scaling_factor must be 0 or at least 1, not {self.rope_scaling_factor:g}")
@@ -116,10 +159,6 @@ class TurbomindEngineConfig:
 
     def _check_resources(self) -> None:
         checks.choice("device", self.device, ("auto", "cuda", "cpu"))
-        if self.devices is not None:
-            if not isinstance(self.devices, (list, tuple)) or len(self.devices) != 1:
-                raise ValueError(f"devices must be a list of one GPU index, not {checks.show(self.devices)}")
-            self.devices = [checks.integer("the index in devices", self.devices[0], 0)]
         if self.session_len is not None:
             self.session_len = checks.integer("session_len", self.session_len, 2)
         if self.max_batch_size is not None:
@@ -140,14 +179,10 @@ class TurbomindEngineConfig:
 
 _DEFAULTS = {field.name: field.default for field in fields(TurbomindEngineConfig)}
 
-_RANK_COUNTS = (
-    *("tp", "dp", "cp", "ep", "nnodes", "device_num", "outer_dp_size"),
-    *("attn_tp_size", "attn_cp_size", "attn_dp_size", "mlp_tp_size", "mlp_dp_size"),
-)
-
 NOT_IMPLEMENTED = {
-    **dict.fromkeys((*_RANK_COUNTS, "node_rank", "dist_init_addr", "communicator"), "the engine runs on one device"),
-    "quant_policy": "the KV cache is 16-bit",
+    **dict.fromkeys(("cp", "ep"), "a model is shared by tp and copied by dp"),
+    "dist_init_addr": "nodes find each other through MPI",
+    "communicator": "GPUs communicate through NCCL",
     "cache_chunk_size": "the KV cache is allocated whole",
     "cache_block_seq_len": f"a block holds {BLOCK_TOKENS} tokens",
     **dict.fromkeys(

@@ -195,7 +195,7 @@ class Pipeline:
     def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
         """The level below `infer`, for a caller that makes its own jobs with `job_maker`."""
         # Twice what runs at once: a finished request's successor is already tokenised and queued.
-        window = 2 * (self.engine.config.max_batch_size or 1)
+        window = 2 * self.engine.config.dp * (self.engine.config.max_batch_size or 1)
         return Batch(jobs, lambda job: Answer(job, self.engine, self.tokenizer, stream), window)
 
     def close(self) -> None:
