@@ -51,6 +51,8 @@ def abort(comm):
         comm.barrier(timeout=math.inf)
     with pytest.raises(CommError, match=str(raised.value)):
         comm.all_gather("later")
+    with pytest.raises(CommError, match=str(raised.value)):
+        comm.check()
     return str(raised.value)
 
 

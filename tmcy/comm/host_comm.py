@@ -65,6 +65,10 @@ class HostComm:
         """Fails every rank's current and later calls with `reason`. Any thread may call it, and it never waits."""
         self._meeting.node.fail(reason)
 
+    def check(self) -> None:
+        """Raises CommError if any rank has failed the group. Any thread may call it, and it never waits."""
+        self._meeting.node.check()
+
     def close(self) -> None:
         """Leaves this group. A rank of the same process that then waits for this one fails at once."""
         self._meeting.leave(self.rank)
