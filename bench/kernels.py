@@ -24,6 +24,7 @@ import numpy as np
 
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
+from tmcy.backend.gpu.products import layer_matrices
 from tmcy.backend.interface import Arena, Attention, Linear, ModelShape
 from tmcy.backend.layouts import (
     BLOCK_TOKENS,
@@ -95,7 +96,7 @@ class Bench:
             blocks=self.integers(np.random.default_rng(0).permutation(rows * blocks), -1),
             samples=None,
         )
-        return plan, (rows * blocks, shape.kv_heads, 2, BLOCK_TOKENS * shape.head_dim)
+        return plan, (rows * blocks, shape.kv_heads, 2, self.device.page_size(shape))
 
 
 def median_us(run: Callable[[], object], runs: int) -> float:
@@ -110,12 +111,6 @@ def median_us(run: Callable[[], object], runs: int) -> float:
 
 def copies(nbytes: float) -> range:
     return range(int(min(32, max(2, ROTATION_BYTES // nbytes + 1))))
-
-
-def layer_matrices(shape: ModelShape) -> list[tuple[int, int]]:
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    hidden, intermediate = shape.hidden, shape.intermediate
-    return [(queries + 2 * keys, hidden), (hidden, queries), (2 * intermediate, hidden), (hidden, intermediate)]
 
 
 def gemm(bench: Bench, shape: ModelShape) -> Iterator[Row]:

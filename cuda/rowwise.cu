@@ -1,7 +1,8 @@
 // The small kernels of a model pass. In each, a block owns one token's row and a thread moves 16 bytes
 // at a time.
+#include "common/copy.cuh"
 #include "common/layouts.cuh"
-#include "common/threads.cuh"
+#include "common/rows.cuh"
 
 struct EmbedArgs {
     const Token* tokens;
@@ -9,17 +10,20 @@ struct EmbedArgs {
     const Half* table;
     Half* out;
     int history_stride;
+    int first_id;
+    int table_rows;
     int width;
 };
 
-// out[i] = table[history[slot, position]]; zeros for padding.
+// out[i] = table[history[slot, position] - first_id]; zeros for padding, and outside the table.
 extern "C" __global__ void embed(const __grid_constant__ EmbedArgs args) {
     take_turn();
     const Token token = args.tokens[blockIdx.x];
-    const bool padding = token.slot == PADDING;
-    const i64 id = padding ? 0 : args.history[i64(token.slot) * args.history_stride + token.position];
-    for (int i = threadIdx.x * 8; i < args.width; i += blockDim.x * 8)
-        store(args.out + i64(blockIdx.x) * args.width + i, padding ? Packed<8>{} : load<8>(args.table + id * args.width + i));
+    const i64 row = token.slot == PADDING ? -1 : args.history[i64(token.slot) * args.history_stride + token.position] - args.first_id;
+    const bool present = 0 <= row && row < args.table_rows;
+    for_each_chunk(args.width, [&](int column) {
+        store(args.out + i64(blockIdx.x) * args.width + column, present ? load<8>(args.table + row * args.width + column) : Packed<8>{});
+    });
 }
 
 struct RotaryArgs {
@@ -46,49 +50,88 @@ extern "C" __global__ void rotary(const __grid_constant__ RotaryArgs args) {
     reinterpret_cast<float2*>(args.out)[i64(blockIdx.x) * blockDim.x + threadIdx.x] = {args.amplitude * cos, args.amplitude * sin};
 }
 
+// Where a kernel's rows go. The first `coded_rows` become FP8 inputs for cuBLASLt: stored like FP8
+// weights (gemm/formats.cuh), with a scale for each 128 numbers. That needs Hopper and whole units.
+struct Sink {
+    Half* out;
+    void* codes;
+    float* code_scales;  // [unit][coded_rows]
+    int coded_rows;
+    int width;
+
+    INLINE void write(int row, int column, const float (&y)[8]) const {
+        if (row >= coded_rows) return store(out + i64(row) * width + column, pack(y));
+#if HOPPER
+        const u32 unit_lanes = 0xffffu << (lane_index() & 16);
+        float largest = 1e-30f;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(y[i]));
+#pragma unroll
+        for (int distance = 8; distance; distance /= 2) largest = fmaxf(largest, __shfl_xor_sync(unit_lanes, largest, distance));
+        const float inverse = __fdividef(448, largest);
+        const u32 low = pack_e4m3(y[0] * inverse, y[1] * inverse, y[2] * inverse, y[3] * inverse);
+        const u32 high = pack_e4m3(y[4] * inverse, y[5] * inverse, y[6] * inverse, y[7] * inverse);
+
+        // Two lanes interleave their eights: the even one writes their first halves.
+        const bool odd = lane_index() % 2;
+        const u32 received = __shfl_xor_sync(unit_lanes, odd ? low : high, 1);
+        const u32 first = odd ? received : low, second = odd ? high : received;
+        static_cast<uint2*>(codes)[(i64(row) * width + column) / 8] = {__byte_perm(first, second, 0x5140), __byte_perm(first, second, 0x7362)};
+        if (column % 128 == 0) code_scales[i64(column / 128) * coded_rows + row] = largest * (1.0f / 448);
+#endif
+    }
+};
+
 struct NormalizeArgs {
     const Half* x;
     const Half* gamma;
     const Sample* samples;  // the rows to take, or null for all
-    Half* out;
-    int width;
+    Sink sink;
     float eps;
 };
 
-// out = γ ⊙ x / rms(x). The row's second reading comes from L1.
+// out = γ ⊙ x / rms(x)
 extern "C" __global__ void normalize(const __grid_constant__ NormalizeArgs args) {
+    const int width = args.sink.width;
     start_next_kernel();
+    for_each_chunk(width, [&](int column) { prefetch_line(args.gamma + column); });
     wait_for_inputs();
-    const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * args.width;
-    float squares = 0;
-#pragma unroll 4
-    for (int i = threadIdx.x * 8; i < args.width; i += blockDim.x * 8) {
-        const Packed<8> x = load<8>(row + i);
-        for (int j = 0; j < 8; ++j) squares += x[j] * x[j];
-    }
-    const float scale = rsqrtf(sum_over_block(squares) / args.width + args.eps);
-    for (int i = threadIdx.x * 8; i < args.width; i += blockDim.x * 8) {
-        const Packed<8> x = load<8>(row + i), gamma = load<8>(args.gamma + i);
-        float y[8];
-        for (int j = 0; j < 8; ++j) y[j] = x[j] * scale * gamma[j];
-        store(args.out + i64(blockIdx.x) * args.width + i, pack(y));
-    }
+    const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * width;
+    normalize_row(row, args.gamma, width, args.eps, [&](int column, const float(&y)[8]) { args.sink.write(blockIdx.x, column, y); });
 }
 
 struct GateArgs {
     const Half* gate_up;  // [tokens][2 × width]
-    Half* out;
-    int width;
+    Sink sink;
 };
 
-// out = silu(gate) ⊙ up. Here the grid's second dimension cuts the row.
+// out = silu(gate) ⊙ up
 extern "C" __global__ void gate(const __grid_constant__ GateArgs args) {
+    const int width = args.sink.width;
+    const Half* row = args.gate_up + i64(blockIdx.x) * 2 * width;
     take_turn();
-    const int i = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
-    if (i >= args.width) return;
-    const Half* row = args.gate_up + i64(blockIdx.x) * 2 * args.width;
-    const Packed<8> gate = load<8>(row + i), up = load<8>(row + args.width + i);
-    float y[8];
-    for (int j = 0; j < 8; ++j) y[j] = silu(gate[j]) * up[j];
-    store(args.out + i64(blockIdx.x) * args.width + i, pack(y));
+    for_each_chunk(width, [&](int column) {
+        const Packed<8> gate = load<8>(row + column), up = load<8>(row + width + column);
+        float y[8];
+        for (int i = 0; i < 8; ++i) y[i] = silu(gate[i]) * up[i];
+        args.sink.write(blockIdx.x, column, y);
+    });
+}
+
+struct ArrangeArgs {
+    const Half* x;
+    const int* order;  // or null
+    Sink sink;
+};
+
+// out[c] = x[order[c]]: the input of reordered weights, or just a way into the sink.
+extern "C" __global__ void arrange(const __grid_constant__ ArrangeArgs args) {
+    const Half* row = args.x + i64(blockIdx.x) * args.sink.width;
+    take_turn();
+    for_each_chunk(args.sink.width, [&](int column) {
+        const Packed<8> in_order = load<8>(row + column);
+        float y[8];
+        for (int i = 0; i < 8; ++i) y[i] = args.order ? widen(row[args.order[column + i]].bits) : in_order[i];
+        args.sink.write(blockIdx.x, column, y);
+    });
 }

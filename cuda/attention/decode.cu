@@ -18,7 +18,7 @@ struct DecodeArgs {
 
 constexpr int WARPS = 4;
 constexpr int KEYS = BLOCK_TOKENS / WARPS;
-constexpr int TILE_BYTES = KEYS * HEAD_DIM * 2;
+constexpr int TILE_BYTES = tile_bytes(KEYS);
 constexpr int RING_BYTES = STAGES * 2 * TILE_BYTES;
 constexpr int PARTIAL_FLOATS = HEAD_DIM + 8;  // the output, its peak, its mass and padding
 static_assert(16 * PARTIAL_FLOATS * 4 <= RING_BYTES, "a warp's partials take its ring's place");
@@ -54,30 +54,29 @@ struct Partial {
     }
 };
 
-// The new token, normed and rotated, as swizzled tiles.
+// The new token, normed and rotated.
 struct alignas(128) NewToken {
-    u8 queries[16 * HEAD_DIM * 2];
-    u8 key_and_value[2][HEAD_DIM * 2];
+    u8 queries[16 * HEAD_DIM * 2];  // a swizzled tile
+    StoredPart key_and_value[2][HEAD_LANES];
 };
 
 INLINE void prepare_token(const Layer& layer, int token, NewToken& prepared) {
     const int members = layer.group + 2;
     for (int first = warp_index() * 32 / HEAD_LANES; first < members; first += WARPS * 32 / HEAD_LANES) {
         const int member = first + lane_index() / HEAD_LANES;
-        const HeadPart part = prepare_head(layer, token, blockIdx.x, min(member, members - 1));
-        if (member < layer.group) store_head(prepared.queries, 16, member, part);
-        else if (member < members) store_head(prepared.key_and_value[member - layer.group], 1, 0, part);
+        const StoredPart part = prepare_head(layer, token, blockIdx.x, min(member, members - 1));
+        if (member < layer.group) store_plain(prepared.queries, 16, member, part);
+        else if (member < members) prepared.key_and_value[member - layer.group][lane_index() % HEAD_LANES] = part;
     }
     __syncthreads();
 }
 
 // One warp puts the new key and value in the cache, and in the tiles that it copied without them.
 INLINE void append_token(const NewToken& prepared, u8* pages, u8* tiles, int position) {
-    const int which = lane_index() / HEAD_CHUNKS, chunk = lane_index() % HEAD_CHUNKS;
-    if (which < 2) {
-        const uint4 bytes = reinterpret_cast<const uint4*>(prepared.key_and_value[which])[chunk];
-        *reinterpret_cast<uint4*>(pages + which * PAGE_BYTES + tile_offset(position % BLOCK_TOKENS, chunk, BLOCK_TOKENS)) = bytes;
-        *reinterpret_cast<uint4*>(tiles + which * TILE_BYTES + tile_offset(position % KEYS, chunk, KEYS)) = bytes;
+    if (const int which = lane_index() / HEAD_LANES; which < 2) {
+        const StoredPart part = prepared.key_and_value[which][lane_index() % HEAD_LANES];
+        store_token(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, part);
+        store_token(tiles + which * TILE_BYTES, KEYS, position % KEYS, part);
     }
     __syncwarp();
 }
@@ -160,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
     const auto fetch = [&](int page, int block) {
         if (page < end)
             copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(page)),
-                                           layer.pages(block, blockIdx.x) + warp * KEYS * SLAB_ROW_BYTES,
+                                           layer.pages(block, blockIdx.x), warp * KEYS,
                                            work.position - page * BLOCK_TOKENS - warp * KEYS);
         commit_copies();
     };
@@ -192,8 +191,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
         await_copies<STAGES - 1>();
         __syncwarp();
         if (0 <= last && last < KEYS) append_token(prepared, layer.pages(newest_block, blockIdx.x), tiles, work.position);
-        attention.attend<KEYS>(shared_address(tiles), shared_address(tiles + TILE_BYTES), {{first, first}, {last, last}},
-                               layer.scale);
+        attention.attend<KEYS>(tiles, {{first, first}, {last, last}}, layer.scale);
         __syncwarp();
         fetch(page + STAGES, next_block);
     }

@@ -1,16 +1,6 @@
-// Where heads live, in a row of qkv and in the KV cache, and how a head is normed and rotated.
-//
-// The cache is [block][KV head][keys, values][page]. A page is 64 tokens × HEAD_DIM, already stored as
-// the swizzled tile of copy.cuh, so it reaches shared memory by plain contiguous copies.
+// Where heads live in a row of qkv, and how a head is normed and rotated.
 #pragma once
-#include "common/copy.cuh"
-#include "common/layouts.cuh"
-#include "common/threads.cuh"
-
-constexpr int HEAD_SLABS = HEAD_DIM / SLAB_WIDTH;
-constexpr int HEAD_CHUNKS = HEAD_DIM / 8;
-constexpr int PAGE_SLAB_BYTES = BLOCK_TOKENS * SLAB_ROW_BYTES;
-constexpr int PAGE_BYTES = HEAD_SLABS * PAGE_SLAB_BYTES;
+#include "attention/pages.cuh"
 
 // What every attention kernel is given.
 struct Layer {
@@ -48,36 +38,32 @@ struct Layer {
     INLINE int first_visible(int position) const { return window ? max(0, position + 1 - window) : 0; }
 };
 
-// RoPE pairs dimension i with i + HEAD_DIM / 2. So HEAD_LANES adjacent lanes share a head, and lane j
-// holds chunk j of each half.
-constexpr int HEAD_LANES = HEAD_CHUNKS / 2;
-
-struct HeadPart {
-    Packed<8> low, high;
-};
-
-// Reads this lane's part of a head: normed and rotated, unless it is a value. Whole warps call this.
-INLINE HeadPart prepare_head(const Layer& layer, int token, int kv_head, int member) {
+// Reads this lane's part of a head: a query as operands, a key or a value as the cache holds it.
+// Queries and keys are normed and rotated. Whole warps call this.
+INLINE StoredPart prepare_head(const Layer& layer, int token, int kv_head, int member) {
     const int first = threadIdx.x % HEAD_LANES * 8;
+    const bool is_value = member > layer.group;
     const Half* head = layer.input(token, kv_head, member) + first;
-    const HeadPart raw = {load<8>(head), load<8>(head + HEAD_DIM / 2)};
+    const Packed<8> raw_low = load<8>(head), raw_high = load<8>(head + HEAD_DIM / 2);
     float4 turns[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-        turns[i] = reinterpret_cast<const float4*>(layer.rotary + i64(token) * HEAD_DIM + 2 * first)[i];
+        turns[i] = is_value ? float4{1, 0, 1, 0} : reinterpret_cast<const float4*>(layer.rotary + i64(token) * HEAD_DIM + 2 * first)[i];
 
-    float low[8], high[8];
+    HeadPart part;
+    float(&low)[8] = part.halves[0], (&high)[8] = part.halves[1];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) low[i] = raw.low[i], high[i] = raw.high[i];
+    for (int i = 0; i < 8; ++i) low[i] = raw_low[i], high[i] = raw_high[i];
     if (layer.q_gamma) {
         const Half* gamma = (member < layer.group ? layer.q_gamma : layer.k_gamma) + first;
-        const HeadPart weight = {load<8>(gamma), load<8>(gamma + HEAD_DIM / 2)};
+        const Packed<8> gamma_low = load<8>(gamma), gamma_high = load<8>(gamma + HEAD_DIM / 2);
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) squares += low[i] * low[i] + high[i] * high[i];
         const float scale = rsqrtf(sum_over_lanes<HEAD_LANES>(squares) / HEAD_DIM + layer.eps);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) low[i] *= scale * weight.low[i], high[i] *= scale * weight.high[i];
+        for (int i = 0; i < 8; ++i)
+            if (!is_value) low[i] *= scale * gamma_low[i], high[i] *= scale * gamma_high[i];
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -86,12 +72,6 @@ INLINE HeadPart prepare_head(const Layer& layer, int token, int kv_head, int mem
         high[i] = high[i] * cos + low[i] * sin;
         low[i] = turned;
     }
-    return member > layer.group ? raw : HeadPart{pack(low), pack(high)};
-}
-
-// Writes this lane's part of a head as a row of a swizzled tile.
-INLINE void store_head(u8* tile, int tile_rows, int row, HeadPart part) {
-    const int chunk = threadIdx.x % HEAD_LANES;
-    store(reinterpret_cast<Half*>(tile + tile_offset(row, chunk, tile_rows)), part.low);
-    store(reinterpret_cast<Half*>(tile + tile_offset(row, chunk + HEAD_LANES, tile_rows)), part.high);
+    const StoredPart encoded = encode(part);
+    return member < layer.group ? as_operands(part) : encoded;
 }

@@ -3,7 +3,7 @@
 //
 // Grid: a block per SM. A job is one head of one work item. Jobs come longest first and are dealt to
 // the blocks back and forth, which evens out their totals.
-// Block: one thread copies queries, and tiles of 128 keys and values, newest first. Two warpgroups
+// Block: one warpgroup feeds queries, and tiles of 128 keys and values, newest first. Two more
 // own 64 queries each. The tensor cores are kept busy twice over: a warpgroup's softmax of one tile
 // overlaps its product with the values of the tile before, and the warpgroups take turns to issue.
 #include "attention/softmax.cuh"
@@ -21,6 +21,7 @@ constexpr int KEYS = 2 * BLOCK_TOKENS;
 constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES;
 constexpr int TILE_BYTES = HEAD_SLABS * SLAB_BYTES;
 constexpr int MATH_WARPS = 8;
+constexpr int FEEDERS = CODED ? 128 : 1;  // threads
 static_assert(KEYS == PREFILL_TILE, "queries, keys and values have tiles of one size");
 
 // Stands in for the cache after a sequence's end, where it may hold NaN.
@@ -30,8 +31,8 @@ template <int DEPTH>
 struct Barriers {
     Barrier full[DEPTH], empty[DEPTH];
 
-    INLINE void init() {
-        for (int i = 0; i < DEPTH; ++i) full[i].init(1), empty[i].init(MATH_WARPS);
+    INLINE void init(int writers) {
+        for (int i = 0; i < DEPTH; ++i) full[i].init(writers), empty[i].init(MATH_WARPS);
     }
 };
 
@@ -44,11 +45,10 @@ struct Channel {
 
     INLINE u32 tile() const { return tiles + cursor.stage * TILE_BYTES; }
 
-    // `copy(tile, barrier)` starts the copies that fill a tile.
+    // `copy(tile, barrier)` sees to it that the tile is filled and the barrier's phase ends.
     template <class Copy>
     INLINE void send(Copy copy) {
         barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
-        barriers.full[cursor.stage].arrive_expecting(TILE_BYTES);
         copy(tile(), barriers.full[cursor.stage]);
         cursor.advance(DEPTH);
     }
@@ -83,36 +83,71 @@ INLINE void for_each_job(const PrefillArgs& args, Run run) {
     }
 }
 
+// One thread copies two plain pages as a tile. `offset` picks a block's keys or its values.
+INLINE void send_plain(Channel<STAGES>& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+    const int length = job.work.position + job.work.count;
+    int present[2];
+    const u8* pages[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        const int page = 2 * tile_index + i;
+        present[i] = min(max(length - page * BLOCK_TOKENS, 0), BLOCK_TOKENS) * SLAB_ROW_BYTES;
+        pages[i] = layer.pages(present[i] ? layer.blocks[job.work.table + page] : 0, job.head / layer.group) + offset;
+    }
+    channel.send([&](u32 tile, Barrier& full) {
+        full.arrive_expecting(TILE_BYTES);
+#pragma unroll
+        for (int piece = 0; piece < 2 * HEAD_SLABS; ++piece) {
+            const int bytes = present[piece % 2];
+            const u32 target = tile + piece * PAGE_SLAB_BYTES;
+            if (bytes) copy_bytes(target, pages[piece % 2] + piece / 2 * PAGE_SLAB_BYTES, bytes, full);
+            if (bytes < PAGE_SLAB_BYTES) copy_bytes(target + bytes, blank_slab, PAGE_SLAB_BYTES - bytes, full);
+        }
+    });
+}
+
+// A warpgroup decodes two coded pages into a plain tile, a token to a thread.
+INLINE void send_coded(Channel<STAGES>& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+    const int row = threadIdx.x, position = tile_index * KEYS + row;
+    uint4 codes[CODE_CHUNKS] = {};
+    u32 range = 0;
+    if (position < job.work.position + job.work.count) {
+        const u8* page = layer.pages(layer.blocks[job.work.table + position / BLOCK_TOKENS], job.head / layer.group) + offset;
+        const CodedGroup& group = reinterpret_cast<const CodedGroup*>(page)[row % BLOCK_TOKENS / 16];
+#pragma unroll
+        for (int chunk = 0; chunk < CODE_CHUNKS; ++chunk) codes[chunk] = group.codes[chunk][row % 16];
+        range = group.ranges[row % 16];
+    }
+    channel.send([&](u32 tile, Barrier& full) {
+#pragma unroll
+        for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
+            const auto decode = [&](u32 word) { return decode_pair(word, chunk % FIELDS, low_twice(range), high_twice(range)); };
+            const uint4 words = codes[chunk / FIELDS];
+            store_shared(tile + tile_offset(row, chunk, KEYS), {decode(words.x), decode(words.y), decode(words.z), decode(words.w)});
+        }
+        publish_tiles();
+        full.arrive();
+    });
+}
+
 INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
     const Layer& layer = args.layer;
-    const int kv_head = job.head / layer.group, length = job.work.position + job.work.count;
-    const auto send_pages = [&](Channel<STAGES>& channel, int tile_index, int offset) {
-        int present[2], blocks[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int page = 2 * tile_index + i;
-            present[i] = min(max(length - page * BLOCK_TOKENS, 0), BLOCK_TOKENS) * SLAB_ROW_BYTES;
-            blocks[i] = present[i] ? layer.blocks[job.work.table + page] : 0;
-        }
-        channel.send([&](u32 tile, Barrier& full) {
-#pragma unroll
-            for (int piece = 0; piece < 2 * HEAD_SLABS; ++piece) {
-                const int slab = piece / 2, bytes = present[piece % 2];
-                const u32 target = tile + piece * PAGE_SLAB_BYTES;
-                if (bytes) copy_bytes(target, layer.pages(blocks[piece % 2], kv_head) + offset + slab * PAGE_SLAB_BYTES, bytes, full);
-                if (bytes < PAGE_SLAB_BYTES) copy_bytes(target + bytes, blank_slab, PAGE_SLAB_BYTES - bytes, full);
-            }
-        });
+    const auto send = [&](Channel<STAGES>& channel, int tile, int offset) {
+        if constexpr (CODED) send_coded(channel, layer, job, tile, offset);
+        else send_plain(channel, layer, job, tile, offset);
     };
 
     // In the order of use: a tile's values are needed together with the next tile's keys.
-    send_pages(to.keys, job.newest_tile, 0);
-    to.queries.send([&](u32 tile, Barrier& full) {
-        copy_box(tile, args.queries, layer.column(kv_head, job.head % layer.group) / SLAB_WIDTH, job.work.token, full, read_once());
-    });
+    send(to.keys, job.newest_tile, 0);
+    if (threadIdx.x == 0)
+        to.queries.send([&](u32 tile, Barrier& full) {
+            full.arrive_expecting(TILE_BYTES);
+            copy_box(tile, args.queries, layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH, job.work.token, 0,
+                     full, read_once());
+        });
     for (int tile = job.newest_tile; tile >= job.oldest_tile; --tile) {
-        if (tile > job.oldest_tile) send_pages(to.keys, tile - 1, 0);
-        send_pages(to.values, tile, PAGE_BYTES);
+        if (tile > job.oldest_tile) send(to.keys, tile - 1, 0);
+        send(to.values, tile, PAGE_BYTES);
     }
 }
 
@@ -142,7 +177,7 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
         from.values.receive();
         begin_products();
 #pragma unroll
-        for (int n = 0; n < KEYS / 16; ++n) wgmma(output, weights[n], v + n * 16 * SLAB_ROW_BYTES);
+        for (int n = 0; n < KEYS / 16; ++n) wgmma_down(output, weights[n], v + n * 16 * SLAB_ROW_BYTES);
         commit_products();
     };
     const auto weigh_scores = [&](int tile) {
@@ -191,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1) attend_pr
     __shared__ Barriers<1> query_barriers;
     __shared__ Barriers<STAGES> key_barriers, value_barriers;
     if (threadIdx.x == 0) {
-        query_barriers.init(), key_barriers.init(), value_barriers.init();
+        query_barriers.init(1), key_barriers.init(FEEDERS), value_barriers.init(FEEDERS);
         publish_barriers();
     }
     __syncthreads();
@@ -201,10 +236,10 @@ extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1) attend_pr
     Channels channels = {{query_barriers, tiles}, {key_barriers, tiles + TILE_BYTES}, {value_barriers, tiles + (1 + STAGES) * TILE_BYTES}};
     const int warp = warp_index() - 4;
     if (warp < 0) {
-        shrink_registers<40>();
-        if (threadIdx.x == 0) for_each_job(args, [&](const Job& job) { feed(args, job, channels); });
+        shrink_registers<CODED ? 72 : 40>();
+        if (threadIdx.x < FEEDERS) for_each_job(args, [&](const Job& job) { feed(args, job, channels); });
     } else {
-        grow_registers<232>();
+        grow_registers<CODED ? 216 : 232>();
         if (warp >= 4) yield_turn(1);  // warpgroup 0 goes first
         for_each_job(args, [&](const Job& job) { attend(args.layer, job, channels, warp); });
         if (warp < 4) await_turn(0);  // takes the last turn that was yielded

@@ -21,9 +21,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
     const int head = blockIdx.x, kv_head = head / layer.group, first_row = warp_index() * 16, lane = lane_index();
     const int length = work.position + work.count;
     const int begin = layer.first_visible(work.position) / BLOCK_TOKENS, end = ceil_div(length, BLOCK_TOKENS);
-    const auto tiles_of = [&](int page) { return shared_address(tile_memory()) + page % 2 * 2 * PAGE_BYTES; };
+    const auto tiles_of = [&](int page) { return tile_memory() + page % 2 * 2 * PAGE_BYTES; };
     const auto fetch = [&](int page) {
-        copy_keys_and_values<BLOCK_TOKENS, THREADS>(tiles_of(page), layer.pages(layer.blocks[work.table + page], kv_head),
+        copy_keys_and_values<BLOCK_TOKENS, THREADS>(shared_address(tiles_of(page)), layer.pages(layer.blocks[work.table + page], kv_head), 0,
                                                     length - page * BLOCK_TOKENS);
         commit_copies();
     };
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
         __syncthreads();  // this block is in, and the one before is free
         if (page + 1 < end) fetch(page + 1);
         if (first_row >= work.count || page * BLOCK_TOKENS > work.position + first_row + 15) continue;
-        attention.attend<BLOCK_TOKENS>(tiles_of(page), tiles_of(page) + PAGE_BYTES,
+        attention.attend<BLOCK_TOKENS>(tiles_of(page),
                                        causal_mask(layer, work.position + first_row + lane / 4, page * BLOCK_TOKENS),
                                        layer.scale);
     }

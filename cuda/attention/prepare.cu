@@ -24,12 +24,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __gr
         const int member = head % members, kv_head = head / members % layer.kv_heads;
         const int row = first_row + head / members / layer.kv_heads, position = work.position + row;
         const int block = layer.blocks[work.table + position / BLOCK_TOKENS];
-        const HeadPart part = prepare_head(layer, work.token + row, kv_head, member);
+        const StoredPart part = prepare_head(layer, work.token + row, kv_head, member);
         if (own >= heads) continue;
 
-        if (member < layer.group) store_head(reinterpret_cast<u8*>(layer.input(work.token + row, kv_head, member)), 1, 0, part);
+        if (member < layer.group) store_plain(reinterpret_cast<u8*>(layer.input(work.token + row, kv_head, member)), 1, 0, part);
         else
-            store_head(layer.pages(block, kv_head) + (member - layer.group) * PAGE_BYTES, BLOCK_TOKENS,
+            store_token(layer.pages(block, kv_head) + (member - layer.group) * PAGE_BYTES, BLOCK_TOKENS,
                        position % BLOCK_TOKENS, part);
     }
 }

@@ -78,5 +78,5 @@ struct OnlineSoftmax {
 template <int N>
 INLINE void as_operands(u32 (&operands)[N / 8][4], const float (&weights)[N]) {
 #pragma unroll
-    for (int i = 0; i < N / 2; ++i) operands[i / 4][i % 4] = pack(weights[2 * i], weights[2 * i + 1]);
+    for (int i = 0; i < N / 2; ++i) operands[i / 4][i % 4] = pack_operands(weights[2 * i], weights[2 * i + 1]);
 }

@@ -3,25 +3,80 @@
 #include "attention/softmax.cuh"
 #include "common/mma.cuh"
 
+// These two call use(d, b) with the B fragments of 16 tokens and dimensions 16d .. 16d + 15.
+
+// b[0], b[1] is for tokens 0 .. 7, and b[2], b[3] for the rest.
+template <int KEYS, class Use>
+INLINE void read_keys(const u8* tile, int group_index, Use use) {
+    const int lane = lane_index(), row = lane / 16 * 8 + lane % 8, second = lane / 8 % 2;
+    const CodedGroup& group = reinterpret_cast<const CodedGroup*>(tile)[group_index];
+    const u32 ranges[2] = {CODED ? group.ranges[lane / 4] : 0, CODED ? group.ranges[lane / 4 + 8] : 0};
+#pragma unroll
+    for (int chunk = 0; chunk < CODE_CHUNKS; chunk += 2) {
+        u32 m[4];  // matrix i is chunk + i % 2, tokens 8 (i / 2) on
+        if constexpr (!CODED) {
+            load_matrices(m, shared_address(tile) + tile_offset(group_index * 16 + row, chunk + second, KEYS));
+            use(chunk / 2, m);
+            continue;
+        }
+        load_matrices(m, shared_address(&group.codes[chunk + second][row]));
+#pragma unroll
+        for (int eighth = 0; eighth < 2 * FIELDS; eighth += 2) {
+            u32 b[4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                b[i] = decode_pair(m[i / 2 * 2 + eighth / FIELDS], eighth % FIELDS + i % 2, low_twice(ranges[i / 2]), high_twice(ranges[i / 2]));
+            use((chunk * FIELDS + eighth) / 2, b);
+        }
+    }
+}
+
+// b[0], b[1] is for the first eight dimensions, and b[2], b[3] for the rest.
+template <int KEYS, class Use>
+INLINE void read_values(const u8* tile, int group_index, Use use) {
+    const int lane = lane_index(), row = lane % 16, second = lane / 16;
+    const CodedGroup& group = reinterpret_cast<const CodedGroup*>(tile)[group_index];
+    u32 scales[2], zeros[2];
+#pragma unroll
+    for (int half = 0; CODED && half < 2; ++half) {
+        const uint2 two = reinterpret_cast<const uint2*>(group.ranges)[half * 4 + lane % 4];
+        scales[half] = __byte_perm(two.x, two.y, 0x5410), zeros[half] = __byte_perm(two.x, two.y, 0x7632);
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < CODE_CHUNKS; chunk += 2) {
+        u32 m[4];  // matrix i is chunk + i / 2, tokens 8 (i % 2) on
+        if constexpr (!CODED) {
+            load_matrices_transposed(m, shared_address(tile) + tile_offset(group_index * 16 + row, chunk + second, KEYS));
+            use(chunk / 2, m);
+            continue;
+        }
+        load_matrices_transposed(m, shared_address(&group.codes[chunk + second][row]));
+#pragma unroll
+        for (int eighth = 0; eighth < 2 * FIELDS; eighth += 2) {
+            u32 b[4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) b[i] = decode_pair(m[eighth / FIELDS * 2 + i % 2], eighth % FIELDS + i / 2, scales[i % 2], zeros[i % 2]);
+            use((chunk * FIELDS + eighth) / 2, b);
+        }
+    }
+}
+
 struct WarpAttention {
     u32 queries[HEAD_DIM / 16][4];  // A fragments
     float output[HEAD_DIM / 2] = {};
     OnlineSoftmax softmax;
 
-    // Attends to tiles of KEYS keys and values. Hidden values must be finite, since 0 × NaN is NaN.
+    // Attends to a tile of KEYS keys, and the tile of values after it. Hidden values must be finite,
+    // since 0 × NaN is NaN.
     template <int KEYS>
-    INLINE void attend(u32 keys, u32 values, Visible visible, float scale) {
-        const int lane = lane_index();
+    INLINE void attend(const u8* tiles, Visible visible, float scale) {
         float scores[KEYS / 2] = {};
 #pragma unroll
-        for (int d = 0; d < HEAD_DIM / 16; ++d)
-#pragma unroll
-            for (int n = 0; n < KEYS / 16; ++n) {
-                u32 k[4];
-                load_matrices(k, keys + tile_offset(n * 16 + lane / 16 * 8 + lane % 8, 2 * d + lane / 8 % 2, KEYS));
+        for (int n = 0; n < KEYS / 16; ++n)
+            read_keys<KEYS>(tiles, n, [&](int d, const u32(&k)[4]) {
                 mma(scores + 8 * n, queries[d], k[0], k[1]);
                 mma(scores + 8 * n + 4, queries[d], k[2], k[3]);
-            }
+            });
 
         hide(scores, visible);
         softmax.absorb(scores, scale);
@@ -31,27 +86,9 @@ struct WarpAttention {
 
 #pragma unroll
         for (int n = 0; n < KEYS / 16; ++n)
-#pragma unroll
-            for (int d = 0; d < HEAD_DIM / 16; ++d) {
-                u32 v[4];
-                load_matrices_transposed(v, values + tile_offset(n * 16 + lane % 16, 2 * d + lane / 16, KEYS));
+            read_values<KEYS>(tiles + tile_bytes(KEYS), n, [&](int d, const u32(&v)[4]) {
                 mma(output + 8 * d, weights[n], v[0], v[1]);
                 mma(output + 8 * d + 4, weights[n], v[2], v[3]);
-            }
+            });
     }
 };
-
-// THREADS threads start copying KEYS tokens of a block's keys, then of its values, as two tiles.
-// `source` is the first token's row in the page of keys. Rows from `present` on become zeros.
-template <int KEYS, int THREADS>
-INLINE void copy_keys_and_values(u32 target, const u8* source, int present) {
-    const int thread = threadIdx.x % THREADS;
-#pragma unroll
-    for (int slab = 0; slab < 2 * HEAD_SLABS; ++slab)
-#pragma unroll
-        for (int round = 0; round < KEYS * 8 / THREADS; ++round) {
-            const int chunk = round * THREADS + thread;
-            copy_chunk(target + slab * KEYS * SLAB_ROW_BYTES + chunk * 16, source + slab * PAGE_SLAB_BYTES + chunk * 16,
-                       chunk / 8 < present);
-        }
-}

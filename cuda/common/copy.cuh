@@ -22,6 +22,11 @@ INLINE u8* tile_memory() {
     return dynamic_shared + (-shared_address(dynamic_shared) & 1023);
 }
 
+INLINE void store_shared(u32 address, uint4 chunk) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
+                 : "memory");
+}
+
 // L2 policies. Data that is read once should not push out data that is read again.
 INLINE u64 read_once() {
     u64 policy;
@@ -35,10 +40,10 @@ INLINE u64 read_again() {
     return policy;
 }
 
-// Starts copying 16 bytes, or writes zeros without reading if the source is not `present`.
-INLINE void copy_chunk(u32 target, const void* source, bool present) {
+// Starts filling 16 bytes: the first `present` from the source, and the rest with zeros.
+INLINE void copy_chunk(u32 target, const void* source, int present) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(present ? 16 : 0)
+                 "r"(present)
                  : "memory");
 }
 

@@ -1,4 +1,4 @@
-// The records of tmcy/backend/layouts.py, which documents them.
+// The records of tmcy/backend/layouts.py, which documents them, and one that kernels pass each other.
 #pragma once
 #include "common/numeric.cuh"
 
@@ -50,4 +50,10 @@ struct Draw {
 struct Logprob {
     int token;
     float value;
+};
+
+// The tokens of a GEMM's tile. With experts, tokens are sorted by expert and tiles come from a list,
+// in which unused entries have count 0.
+struct TokenTile {
+    int expert, first, count;
 };

@@ -1,6 +1,7 @@
 // Number types. No CUDA header is included anywhere, so kernels compile without a toolkit.
 //
-// BFLOAT16 (0 or 1) chooses the model's 16-bit type.
+// BFLOAT16 (0 or 1) chooses the model's 16-bit type. The tensor cores' operands have that type too,
+// unless FLOAT16_OPERANDS is set.
 #pragma once
 
 using u8 = unsigned char;
@@ -16,6 +17,12 @@ using i64 = long long;
 #define HALF_NAME "bf16"
 #else
 #define HALF_NAME "f16"
+#endif
+
+#if FLOAT16_OPERANDS
+#define OPERAND_NAME "f16"
+#else
+#define OPERAND_NAME HALF_NAME
 #endif
 
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -54,6 +61,12 @@ INLINE u32 pack(float first, float second) {
     return word;
 }
 
+INLINE u32 pack_operands(float first, float second) {
+    u32 word;
+    asm("cvt.rn." OPERAND_NAME "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+}
+
 // N Halves that move in one access.
 template <int N>
 struct alignas(2 * N) Packed {
@@ -79,6 +92,18 @@ template <int N>
 INLINE void store(Half* target, Packed<N> packed) {
     *reinterpret_cast<Packed<N>*>(target) = packed;
 }
+
+#if HOPPER
+// Four e4m3 numbers in a word, the first in the low byte.
+INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+    u32 word;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return word;
+}
+#endif
 
 INLINE float exp2_fast(float x) {
     float y;

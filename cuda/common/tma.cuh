@@ -45,6 +45,9 @@ struct Barrier {
 // Follows Barrier::init, before the block synchronises.
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// Lets the tensor cores and the copy engine see this thread's writes to shared memory.
+INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // A place in a ring of buffers. Each buffer has a `full` barrier, on which its reader waits with
 // `parity`, and an `empty` one, on which its writer waits with the opposite.
 struct RingCursor {
@@ -65,12 +68,12 @@ INLINE void copy_bytes(u32 target, const void* source, int bytes, Barrier& full)
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Copies the box at (slab, row) of a matrix as a swizzled tile; what lies outside reads as zero.
+// Copies the box at (slab, row) of a matrix's `part`; what lies outside that reads as zero.
 // tmcy/backend/gpu/tensor_map.py sets the box and explains the map's four dimensions.
-INLINE void copy_box(u32 target, const TensorMap& map, int slab, int row, Barrier& full, u64 policy) {
+INLINE void copy_box(u32 target, const TensorMap& map, int slab, int row, int part, Barrier& full, u64 policy) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),
-                 "l"(&map), "r"(0), "r"(row), "r"(slab), "r"(shared_address(&full)), "l"(policy)
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+                 "l"(&map), "r"(0), "r"(row), "r"(part), "r"(slab), "r"(shared_address(&full)), "l"(policy)
                  : "memory");
 }
 

@@ -37,6 +37,13 @@ INLINE void pin(float (&c)[N]) {
     for (int i = 0; i < N; ++i) asm volatile("" : "+f"(c[i])::"memory");
 }
 
+// The same for fragments, which must be ready before their batch opens.
+template <int N>
+INLINE void pin(u32 (&a)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < N * 4; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+}
+
 // PTX wants every accumulator spelt out.
 #define NAMES_4 "%0, %1, %2, %3"
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
@@ -64,32 +71,34 @@ INLINE void pin(float (&c)[N]) {
 #define BIND_128(i) BIND_64(i), BIND_64(i + 64)
 
 #define WGMMA(N, COUNT) \
-    "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF_NAME "." HALF_NAME " {" NAMES_##COUNT "}, "
+    "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." OPERAND_NAME "." OPERAND_NAME " {" NAMES_##COUNT "}, "
 
-// c = a bᵀ, plus c if `accumulate`. Both tiles have k along their rows.
-#define DEFINE_WGMMA(N, COUNT, OPERANDS, FLAG)                                                       \
-    INLINE void wgmma(float(&c)[COUNT], Operand a, Operand b, bool accumulate) {                     \
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0;" WGMMA(N, COUNT) OPERANDS          \
-                     ", p, 1, 1, 0, 0; }"                                                            \
-                     : BIND_##COUNT(0)                                                               \
-                     : "l"(a.bits), "l"(b.bits), "r"(int(accumulate)));                              \
+// c = a bᵀ, plus c if `accumulate`. Tiles have k along their rows; `a` may be mma.cuh's A fragment instead.
+// wgmma_down is c += a b, with k running down the rows of `b`. I0 .. I5 number the inputs.
+#define DEFINE_WGMMA(N, COUNT, I0, I1, I2, I3, I4, I5)                                                \
+    INLINE void wgmma(float(&c)[COUNT], Operand a, Operand b, bool accumulate) {                      \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I2 ", 0;" WGMMA(N, COUNT)                    \
+                     "%" #I0 ", %" #I1 ", p, 1, 1, 0, 0; }"                                           \
+                     : BIND_##COUNT(0)                                                                \
+                     : "l"(a.bits), "l"(b.bits), "r"(int(accumulate)));                               \
+    }                                                                                                 \
+    INLINE void wgmma(float(&c)[COUNT], const u32(&a)[4], Operand b, bool accumulate) {               \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I5 ", 0;" WGMMA(N, COUNT)                    \
+                     "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4 ", p, 1, 1, 0; }"              \
+                     : BIND_##COUNT(0)                                                                \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(int(accumulate))); \
+    }                                                                                                 \
+    INLINE void wgmma_down(float(&c)[COUNT], const u32(&a)[4], Operand b) {                           \
+        asm volatile(WGMMA(N, COUNT) "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4 ", 1, 1, 1, 1;" \
+                     : BIND_##COUNT(0)                                                                \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                      \
     }
 
-// c += a b, with `a` as mma.cuh's A fragment and k running down the rows of tile `b`.
-#define DEFINE_WGMMA_FROM_REGISTERS(N, COUNT, OPERANDS)                                              \
-    INLINE void wgmma(float(&c)[COUNT], const u32(&a)[4], Operand b) {                               \
-        asm volatile(WGMMA(N, COUNT) OPERANDS ", 1, 1, 1, 1;"                                        \
-                     : BIND_##COUNT(0)                                                               \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                     \
-    }
-
-DEFINE_WGMMA(8, 4, "%4, %5", "%6")
-DEFINE_WGMMA(16, 8, "%8, %9", "%10")
-DEFINE_WGMMA(32, 16, "%16, %17", "%18")
-DEFINE_WGMMA(64, 32, "%32, %33", "%34")
-DEFINE_WGMMA(96, 48, "%48, %49", "%50")
-DEFINE_WGMMA(128, 64, "%64, %65", "%66")
-DEFINE_WGMMA(192, 96, "%96, %97", "%98")
-DEFINE_WGMMA(256, 128, "%128, %129", "%130")
-DEFINE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
-DEFINE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
+DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
+DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
+DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
+DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
+DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)

@@ -9,6 +9,7 @@
 // The kernel that adds to the residual x also writes γ ⊙ x and each tile's sum of squares; the next
 // one multiplies γ ⊙ x by W, adds up those sums and divides.
 #pragma once
+#include "common/layouts.cuh"
 #include "common/threads.cuh"
 
 enum Mode { STORE, STORE_FLOAT, GATE, ADD };
@@ -30,14 +31,18 @@ struct Epilogue {
     float eps;
 };
 
+INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index) {
+    return list ? list[index] : TokenTile{0, index * TOKENS, min(TOKENS, e.tokens - index * TOKENS)};
+}
+
 constexpr int PITCH = ROWS + 4;  // puts an accumulator fragment's lanes on 32 different banks
 
 // One warp finds 1 / rms for the tile's tokens.
-INLINE void find_token_scales(const Epilogue& e, int first_token, float* scales) {
+INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float* scales) {
     constexpr int LANES = TOKENS < 32 ? 32 / TOKENS : 1;  // to a token
     for (int i = lane_index() / LANES; i < TOKENS; i += 32 / LANES) {
-        const int token = first_token + i;
-        const int count = e.squares && token < e.tokens ? e.square_count : 0;
+        const int token = tile.first + i;
+        const int count = e.squares && i < tile.count ? e.square_count : 0;
         float sum = 0;
 #pragma unroll 8
         for (int j = lane_index() % LANES * 4; j < count; j += LANES * 4) {
@@ -61,16 +66,19 @@ struct TileFinisher {
     int stride;            // from one of its batches to the next
     Packed<4> bias = {}, up_bias = {}, gamma = {}, residuals[BATCH] = {};
 
-    // The block is `part` of the `parts` that share the tile's tokens. This reads constants only, so it
-    // may run before the inputs are ready.
-    INLINE TileFinisher(const Epilogue& e, int tile, int tile_token, int part, int parts)
-        : e(e), tile(tile), tile_token(tile_token) {
-        const int lanes = e.mode == GATE ? ROWS / 8 : ROWS / 4, tokens = min(TOKENS, e.tokens - tile_token);
+    // The block is `part` of the `parts` that share the tile's tokens.
+    INLINE TileFinisher(const Epilogue& e, int tile, const TokenTile& tokens, int part, int parts)
+        : e(e), tile(tile), tile_token(tokens.first) {
+        const int lanes = e.mode == GATE ? ROWS / 8 : ROWS / 4;
         row = threadIdx.x % lanes * 4;
         output = tile * lanes * 4 + row;
-        token = tokens * part / parts + threadIdx.x / lanes * BATCH;
-        end = output < e.outputs ? tokens * (part + 1) / parts : 0;
+        token = tokens.count * part / parts + threadIdx.x / lanes * BATCH;
+        end = output < e.outputs ? tokens.count * (part + 1) / parts : 0;
         stride = blockDim.x / lanes * BATCH;
+    }
+
+    // May run before the inputs are ready.
+    INLINE void fetch_constants() {
         if (output >= e.outputs) return;
         if (e.bias) bias = load<4>(e.bias + output);
         if (e.bias && e.mode == GATE) up_bias = load<4>(e.bias + e.outputs + output);

@@ -1,8 +1,9 @@
 // y = x Wᵀ for few tokens on Hopper, where the cost is streaming W from memory.
 //
-// It computes yᵀ = W xᵀ, so that W fills wgmma's 64 rows and tokens pad only to 8. W stays row-major.
+// It computes yᵀ = W xᵀ, so that W fills wgmma's 64 rows and tokens pad only to 8. Plain weights go to
+// the tensor cores straight from shared memory; quantised ones are expanded in registers on the way.
 //
-// Grid: (a cluster, tiles of TOKENS tokens, groups of `sharers` tiles of ROWS rows).
+// Grid: (a cluster, groups of `sharers` tiles of ROWS rows, tiles of TOKENS tokens).
 // Cluster: `splits` shares of k, for each tile of the group. A tile's splits add their partial sums
 // through each other's shared memory, in order. A split's sharers need the same x, and take turns to
 // fetch it for all of them, which spares L2.
@@ -12,34 +13,40 @@
 // W does not depend on earlier kernels, so the ring fills with it while they still run.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
-#include "gemm/epilogue.cuh"
+#include "gemm/weights.cuh"
 
 struct GemmArgs {
     TensorMap weights;
     TensorMap inputs;
+    const TokenTile* token_tiles;  // null without experts
+    Fp8Scales scales;
     Epilogue epilogue;
     int stages;
     int splits;
-    int sharers;  // a power of two
+    int sharers;      // a power of two
+    int await_tiles;  // the kernel just before this one writes `token_tiles`
 };
 
 constexpr int MATH_WARPS = ROWS / 16;
+constexpr bool SPARE_REGISTERS = (WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2) < 128;  // besides the sums
 constexpr int MAX_STAGES = 16;
-constexpr int WEIGHT_BYTES = SLABS * ROWS * SLAB_ROW_BYTES;
-constexpr int STAGE_BYTES = WEIGHT_BYTES + SLABS * TOKENS * SLAB_ROW_BYTES;
 
 struct Ring {
     Barrier full[MAX_STAGES];
     Barrier empty[MAX_STAGES];  // in every block that shares x
 };
 
-// This block's place in the cluster, and its steps along k.
+// This block's tile, its place in the cluster, and its steps along k.
 struct Place {
-    int split, sharer, tile, first_step, steps;
+    int split, sharer, tile;
+    TokenTile tokens;
+    RowTile rows;
+    int first_step, steps;
 
-    INLINE Place(const GemmArgs& args) : split(blockIdx.x / args.sharers), sharer(blockIdx.x % args.sharers) {
+    INLINE Place(const GemmArgs& args)
+        : split(blockIdx.x / args.sharers), sharer(blockIdx.x % args.sharers), tile(blockIdx.y * args.sharers + sharer),
+          tokens(token_tile(args.epilogue, args.token_tiles, blockIdx.z)), rows(args.epilogue, tile, tokens.expert) {
         const int all_steps = ceil_div(args.epilogue.depth, SLABS * SLAB_WIDTH);
-        tile = blockIdx.z * args.sharers + sharer;
         first_step = all_steps * split / args.splits;
         steps = all_steps * (split + 1) / args.splits - first_step;
     }
@@ -47,19 +54,20 @@ struct Place {
 
 // Run by one thread.
 INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
-    const int row = place.tile * (args.epilogue.mode == GATE ? ROWS / 2 : ROWS), token = blockIdx.y * TOKENS;
-    const u64 weight_policy = gridDim.y == 1 ? read_once() : read_again();
+    const bool only_reader = args.token_tiles ? TOKENS < 64 : gridDim.z == 1;
+    const u64 weight_policy = only_reader ? read_once() : read_again();
     const u16 sharers = ((1 << args.sharers) - 1) << place.split * args.sharers;
     const auto copy_weights = [&](int step, int stage) {
-        const int slab = (place.first_step + step) * SLABS;
-        ring.full[stage].arrive_expecting(STAGE_BYTES);
-        copy_box(tiles + stage * STAGE_BYTES, args.weights, slab, row, ring.full[stage], weight_policy);
+        ring.full[stage].arrive_expecting(WEIGHT_BYTES + INPUT_BYTES);
+        copy_box(tiles + stage * STAGE_BYTES, args.weights, (place.first_step + step) * (WEIGHT_BITS == 16 ? SLABS : UNITS),
+                 place.rows.first_output / (WEIGHT_BITS == 4 ? STRIP : 1), place.rows.first_part, ring.full[stage], weight_policy);
     };
     const auto copy_inputs = [&](int step, int stage) {
         const int slab = (place.first_step + step) * SLABS;
-        const u32 target = tiles + stage * STAGE_BYTES + WEIGHT_BYTES;
-        if (args.sharers == 1) copy_box(target, args.inputs, slab, token, ring.full[stage], read_again());
-        else if ((step & (args.sharers - 1)) == place.sharer) broadcast_box(target, args.inputs, slab, token, ring.full[stage], sharers);
+        const u32 target = tiles + stage * STAGE_BYTES + INPUTS_AT;
+        if (args.sharers == 1) copy_box(target, args.inputs, slab, place.tokens.first, 0, ring.full[stage], read_again());
+        else if ((step & (args.sharers - 1)) == place.sharer)
+            broadcast_box(target, args.inputs, slab, place.tokens.first, ring.full[stage], sharers);
     };
 
     const int head_start = min(args.stages, place.steps);
@@ -76,28 +84,61 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
     }
 }
 
-// Run by a warpgroup, on its 64 rows.
-INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
-    const Operand weights = Operand::at(tiles + warp_index() / 4 * 64 * SLAB_ROW_BYTES);
-    const Operand inputs = Operand::at(tiles + WEIGHT_BYTES);
+// Starts the products of COUNT slabs of a stage. A slab is expanded while the one
+// before it is multiplied, unless the sums leave no registers for that.
+template <int COUNT>
+INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first_slab, int strip, bool accumulate) {
+    const Operand weights = Operand::at(shared_address(stage) + strip / 4 * 64 * SLAB_ROW_BYTES);
+    const Operand inputs = Operand::at(shared_address(stage) + INPUTS_AT);
+    pin(sums);
+#pragma unroll
+    for (int slab = first_slab; slab < first_slab + COUNT; ++slab) {
+        u32 fragments[4][4];
+        if constexpr (WEIGHT_BITS < 16) {
+            if (slab > first_slab) commit_products(), await_products<SPARE_REGISTERS>();
+            load_fragments(fragments, stage, strip, slab);
+            pin(fragments);
+        }
+        if (WEIGHT_BITS < 16 || slab == first_slab) begin_products();
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+            const Operand b = inputs + (slab * TOKENS * SLAB_ROW_BYTES + k * 32);
+            if constexpr (WEIGHT_BITS < 16) wgmma(sums, fragments[k], b, accumulate || slab > first_slab || k > 0);
+            else wgmma(sums, weights + (slab * ROWS * SLAB_ROW_BYTES + k * 32), b, true);
+        }
+    }
+    commit_products();
+}
+
+// Run by each warpgroup, on its 64 rows.
+INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
+    const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
+    float2 next_scale = WEIGHT_BITS == 8 ? scaler.fetch(place.first_step * UNITS) : float2{};
     RingCursor cursor;
     for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
-        const Operand a = weights + cursor.stage * STAGE_BYTES, b = inputs + cursor.stage * STAGE_BYTES;
+        const u8* stage = tile_memory() + cursor.stage * STAGE_BYTES;
         ring.full[cursor.stage].wait(cursor.parity);
-        pin(sums);
-        begin_products();
+        if constexpr (WEIGHT_BITS == 8) {
 #pragma unroll
-        for (int k = 0; k < SLABS * 4; ++k)
-            wgmma(sums, a + (k / 4 * ROWS * SLAB_ROW_BYTES + k % 4 * 32),
-                  b + (k / 4 * TOKENS * SLAB_ROW_BYTES + k % 4 * 32), true);
-        commit_products();
-        await_products<0>();
-        pin(sums);
+            for (int unit = 0; unit < UNITS; ++unit) {
+                const float2 scale = next_scale;
+                next_scale = scaler.fetch((place.first_step + step) * UNITS + unit + 1);
+                float unscaled[TOKENS / 2];
+                start_products<2>(unscaled, stage, 2 * unit, strip, false);
+                await_products<0>();
+                pin(unscaled);
+                scaler.add(sums, unscaled, scale);
+            }
+        } else {
+            start_products<SLABS>(sums, stage, 0, strip, true);
+            await_products<0>();
+            pin(sums);
+        }
         if (lane_index() < args.sharers) ring.empty[cursor.stage].arrive_in_block(place.split * args.sharers + lane_index());
     }
 }
 
-// Adds up a batch's partial sums from all splits, with up to eight reads in flight.
+// Adds up a batch's partial sums from all splits, with several reads in flight.
 INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const Place& place, u32 address) {
     constexpr int AT_ONCE = TOKENS >= 128 ? 3 : 8 / BATCH;
     for (int first = 0; first < args.splits; first += AT_ONCE) {
@@ -115,22 +156,27 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
     }
 }
 
-extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, ROWS * TOKENS <= 64 * 128 ? 2 : 1)
-    gemm(const __grid_constant__ GemmArgs args) {
+extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
     __shared__ float scales[TOKENS];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
     const u32 tiles = shared_address(partial);
     const int warp = warp_index();
-    const Place place(args);
 
-    start_next_kernel();
     if (threadIdx.x < args.stages) {
         ring.full[threadIdx.x].init(1);
         ring.empty[threadIdx.x].init(MATH_WARPS * args.sharers);
         publish_barriers();
     }
-    TileFinisher finisher(args.epilogue, place.tile, blockIdx.y * TOKENS, place.split, args.splits);
+    if (args.await_tiles) wait_for_inputs();  // so the next kernel may read the list as soon as it starts
+    start_next_kernel();
+    const Place place(args);
+    if (place.tokens.count == 0) {
+        if (blockIdx.z == 0) wait_for_inputs();
+        return;
+    }
+    TileFinisher finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
+    if (SPARE_REGISTERS) finisher.fetch_constants();
     if (args.sharers > 1) sync_cluster();
     else __syncthreads();
 
@@ -139,21 +185,22 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, ROWS * TOKEN
         __syncwarp();
     }
     wait_for_inputs();
-    finisher.fetch_residuals(finisher.token);
-    if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, blockIdx.y * TOKENS, scales);
+    if (SPARE_REGISTERS) finisher.fetch_residuals(finisher.token);
+    if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, scales);
     if (warp < MATH_WARPS) {
         float sums[TOKENS / 2] = {};
-        multiply(sums, args, place, ring, tiles);
+        multiply(sums, args, place, ring, warp);
         wait_at(1, MATH_WARPS * 32);  // no warp still reads the ring
-        stage_sums(partial, warp * 16, sums);
+        stage_sums(partial, warp * STRIP, sums);
     }
+    if (!SPARE_REGISTERS) finisher.fetch_constants(), finisher.fetch_residuals(finisher.token);
 
     if (args.splits == 1) {
         __syncthreads();
-        finisher.finish(scales, [&](float(&sums)[BATCH][4], int index) { add_partials(sums, partial + index); });
+        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) { add_partials(totals, partial + index); });
     } else {
         sync_cluster();
-        finisher.finish(scales, [&](float(&sums)[BATCH][4], int index) { gather_splits(sums, args, place, tiles + index * 4); });
+        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) { gather_splits(totals, args, place, tiles + index * 4); });
     }
     if (gridDim.x > 1) leave_cluster_together();
 }

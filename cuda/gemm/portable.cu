@@ -3,101 +3,105 @@
 // Like hopper.cu it computes yᵀ = W xᵀ. Without clusters, k is split inside the block instead, and
 // tiles are short so that there are enough of them.
 //
-// Grid: (1, tiles of TOKENS tokens, tiles of ROWS rows).
-// Block: four warps. All of them fill a ring of stages, each SLABS slabs of W and of x. Warp w
-// multiplies columns 16w .. 16w + 15 of every slab, for the whole tile.
-#include "common/copy.cuh"
-#include "common/mma.cuh"
-#include "gemm/epilogue.cuh"
+// Grid: (tiles of ROWS rows, tiles of TOKENS tokens).
+// Block: four warps. All of them fill a ring of stages, each two slabs of W and of x. A warp multiplies
+// one strip of 16 rows by one slab of every stage.
+#include "gemm/weights.cuh"
 
 struct GemmArgs {
-    const Half* weights;
+    const void* weights;
     const Half* inputs;
+    const TokenTile* token_tiles;  // null without experts
+    Fp8Scales scales;
     Epilogue epilogue;
 };
 
-constexpr int WARPS = 4;
-constexpr int WEIGHT_BYTES = SLABS * ROWS * SLAB_ROW_BYTES;
-constexpr int STAGE_BYTES = WEIGHT_BYTES + SLABS * TOKENS * SLAB_ROW_BYTES;
+constexpr int THREADS = 128;
+static_assert(STRIPS == 2 && SLABS == 2);
 
-// Starts copying a tile whose row r is row `source_row(r)` of the matrix, or zeros if that is -1.
-template <int TILE_ROWS, class SourceRow>
-INLINE void copy_tile(u32 tile, const Half* matrix, int depth, int step, SourceRow source_row) {
+// Starts copying CHUNKS chunks of each row, from chunk `first` on, out of a matrix of `width` chunks.
+// Row r of the tile is row `source(r)` of the matrix, or zeros if that is -1.
+template <int TILE_ROWS, int CHUNKS, class Source, class Offset>
+INLINE void copy_tile(u32 tile, const void* matrix, int width, int first, Source source, Offset offset) {
 #pragma unroll
-    for (int i = threadIdx.x; i < TILE_ROWS * SLABS * 8; i += WARPS * 32) {
-        const int row = i / (SLABS * 8), chunk = i % (SLABS * 8);
-        const int column = step * SLABS * SLAB_WIDTH + chunk * 8;
-        const bool present = source_row(row) >= 0 && column < depth;
-        copy_chunk(tile + tile_offset(row, chunk, TILE_ROWS), matrix + (present ? i64(source_row(row)) * depth + column : 0),
-                   present);
+    for (int i = threadIdx.x; i < TILE_ROWS * CHUNKS; i += THREADS) {
+        const int row = i / CHUNKS, chunk = i % CHUNKS;
+        const bool present = source(row) >= 0 && first + chunk < width;
+        copy_chunk(tile + offset(row, chunk), static_cast<const uint4*>(matrix) + (present ? i64(source(row)) * width + first + chunk : 0),
+                   present * 16);
     }
 }
 
-INLINE void copy_stage(const GemmArgs& args, u32 tiles, int step) {
-    const Epilogue& e = args.epilogue;
-    const u32 stage = tiles + step % STAGES * STAGE_BYTES;
-    const int width = e.mode == GATE ? ROWS / 2 : ROWS;
-    copy_tile<ROWS>(stage, args.weights, e.depth, step, [&](int row) {
-        const bool up = row >= width;
-        const int output = blockIdx.z * width + row - up * width;
-        return output < e.outputs ? output + up * e.outputs : -1;
-    });
-    copy_tile<TOKENS>(stage + WEIGHT_BYTES, args.inputs, e.depth, step, [&](int row) {
-        const int token = blockIdx.y * TOKENS + row;
-        return token < e.tokens ? token : -1;
-    });
+INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTile& tokens, u32 stage, int unit) {
+    const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
+    if constexpr (WEIGHT_BITS == 4) {
+        constexpr int CHUNKS = sizeof(Int4Record) / 16;
+        copy_tile<STRIPS, CHUNKS>(stage, args.weights, units * CHUNKS, unit * CHUNKS,
+                                  [&](int strip) { return rows.source(strip * STRIP) >> 4; },
+                                  [](int strip, int chunk) { return (strip * CHUNKS + chunk) * 16; });
+    } else {
+        constexpr int CHUNKS = UNIT * WEIGHT_BITS / 128;
+        copy_tile<ROWS, CHUNKS>(stage, args.weights, WEIGHT_BITS == 8 ? units * CHUNKS : depth / 8, unit * CHUNKS,
+                                [&](int row) { return rows.source(row); },
+                                [](int row, int chunk) { return tile_offset(row, chunk, ROWS); });
+    }
+    copy_tile<TOKENS, UNIT / 8>(stage + INPUTS_AT, args.inputs, depth / 8, unit * UNIT / 8,
+                                [&](int row) { return row < tokens.count ? tokens.first + row : -1; },
+                                [](int row, int chunk) { return tile_offset(row, chunk, TOKENS); });
 }
 
-INLINE void multiply_slab(float (&sums)[ROWS / 16][TOKENS / 2], u32 stage, int first_chunk) {
+INLINE void multiply(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
     const int lane = lane_index();
-    u32 a[ROWS / 16][4];
+    u32 a[4][4];
+    load_fragments(a, stage, strip, slab);
 #pragma unroll
-    for (int m = 0; m < ROWS / 16; ++m)
-        load_matrices(a[m], stage + tile_offset(m * 16 + lane % 16, first_chunk + lane / 16, ROWS));
+    for (int k = 0; k < 4; ++k)
 #pragma unroll
-    for (int n = 0; n < TOKENS / 16; ++n) {
-        u32 b[4];
-        load_matrices(b, stage + WEIGHT_BYTES +
-                             tile_offset(n * 16 + lane / 16 * 8 + lane % 8, first_chunk + lane / 8 % 2, TOKENS));
-#pragma unroll
-        for (int m = 0; m < ROWS / 16; ++m) {
-            mma(sums[m] + n * 8, a[m], b[0], b[1]);
-            mma(sums[m] + n * 8 + 4, a[m], b[2], b[3]);
+        for (int n = 0; n < TOKENS / 16; ++n) {
+            u32 b[4];
+            load_matrices(b, shared_address(stage + INPUTS_AT) +
+                                 tile_offset(n * 16 + lane / 16 * 8 + lane % 8, slab * 8 + 2 * k + lane / 8 % 2, TOKENS));
+            mma(sums + n * 8, a[k], b[0], b[1]);
+            mma(sums + n * 8 + 4, a[k], b[2], b[3]);
         }
-    }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) gemm(const __grid_constant__ GemmArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ GemmArgs args) {
     __shared__ float scales[TOKENS];
-    float* partials = reinterpret_cast<float*>(tile_memory());  // take the ring's place at the end
-    const u32 tiles = shared_address(partials);
-    const int warp = warp_index(), steps = ceil_div(args.epilogue.depth, SLABS * SLAB_WIDTH);
+    u8* ring = tile_memory();
+    float* partials = reinterpret_cast<float*>(ring);  // take the ring's place at the end
+    const int strip = warp_index() % 2, slab = warp_index() / 2, units = ceil_div(args.epilogue.depth, UNIT);
 
-    TileFinisher finisher(args.epilogue, blockIdx.z, blockIdx.y * TOKENS, 0, 1);
-    take_turn();
-    for (int step = 0; step < STAGES - 1; ++step) {
-        if (step < steps) copy_stage(args, tiles, step);
+    const TokenTile tokens = token_tile(args.epilogue, args.token_tiles, blockIdx.y);
+    if (tokens.count == 0) return;
+    const RowTile rows(args.epilogue, blockIdx.x, tokens.expert);
+    const auto fetch = [&](int unit) {
+        if (unit < units) copy_stage(args, rows, tokens, shared_address(ring) + unit % STAGES * STAGE_BYTES, unit);
         commit_copies();
-    }
+    };
+    for (int unit = 0; unit < STAGES - 1; ++unit) fetch(unit);
+    TileFinisher finisher(args.epilogue, blockIdx.x, tokens, 0, 1);
+    finisher.fetch_constants();
     finisher.fetch_residuals(finisher.token);
-    if (warp == 0) find_token_scales(args.epilogue, blockIdx.y * TOKENS, scales);
+    if (warp_index() == 0) find_token_scales(args.epilogue, tokens, scales);
 
-    float sums[ROWS / 16][TOKENS / 2] = {};
-    for (int step = 0; step < steps; ++step) {
+    const UnitScaler scaler(args.scales, rows, strip, args.epilogue.depth);
+    float sums[TOKENS / 2] = {};
+    for (int unit = 0; unit < units; ++unit) {
+        const float2 scale = WEIGHT_BITS == 8 ? scaler.fetch(unit) : float2{};
         await_copies<STAGES - 2>();
-        __syncthreads();  // this step's stage is in, and the last step's is free
-        if (step + STAGES - 1 < steps) copy_stage(args, tiles, step + STAGES - 1);
-        commit_copies();
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab)
-            multiply_slab(sums, tiles + step % STAGES * STAGE_BYTES, slab * 8 + warp * 2);
+        __syncthreads();  // this unit's stage is in, and the last one's is free
+        fetch(unit + STAGES - 1);
+        float unscaled[TOKENS / 2] = {};
+        multiply(WEIGHT_BITS == 8 ? unscaled : sums, ring + unit % STAGES * STAGE_BYTES, strip, slab);
+        if (WEIGHT_BITS == 8) scaler.add(sums, unscaled, scale);
     }
 
     __syncthreads();
-#pragma unroll
-    for (int m = 0; m < ROWS / 16; ++m) stage_sums(partials + warp * TOKENS * PITCH, m * 16, sums[m]);
+    stage_sums(partials + slab * TOKENS * PITCH, strip * STRIP, sums);
     __syncthreads();
     finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) {
-        for (int w = 0; w < WARPS; ++w) add_partials(totals, partials + w * TOKENS * PITCH + index);
+        add_partials(totals, partials + index);
+        add_partials(totals, partials + TOKENS * PITCH + index);
     });
 }

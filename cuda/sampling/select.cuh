@@ -7,21 +7,11 @@
 // The row is cut into chunks of 128 logits. Asking the question of the chunks' maxima alone gives a
 // lower bound for the answer, and chunks below that bound are never read again.
 #pragma once
+#include "common/keys.cuh"
 #include "common/threads.cuh"
 
 constexpr int THREADS = 512;
 constexpr int CHUNK = 128;
-
-// Keys order like the floats they stand for, with NaN on top.
-INLINE u32 key_of(float logit) {
-    const u32 bits = __float_as_uint(logit + 0.0f);  // -0 becomes +0
-    return logit != logit ? 0xffffffff : bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-INLINE float logit_of(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
-
-constexpr u32 LOWEST_KEY = 0x007fffff;    // of -inf
-constexpr u32 INFINITE_KEY = 0xff800000;  // of +inf
 
 // Orders by key, and then by falling token id.
 INLINE u64 ranked(u32 key, int token) { return u64(key) << 32 | u32(~token); }

@@ -26,7 +26,7 @@ def plan_step(runs, tables, splits):
     return np.array([*decode, (0,) * 5], np.int32), np.array([*prefill, (0,) * 4], np.int32)
 
 
-def check(rig, sequences, attention, *, heads, kv_heads, head_dim, splits=1, skipped_blocks=0):
+def check(rig, sequences, attention, *, heads, kv_heads, head_dim, splits=1, skipped_blocks=0, kv_bits=16):
     """Runs the steps on a cache of NaN with shuffled blocks, which the GPU keeps after `skipped_blocks` others."""
     sizes = [-(-sum(counts) // BLOCK_TOKENS) for counts in sequences]
     blocks, tables = rig.rng.permutation(sum(sizes)).astype(np.int32), np.cumsum([0, *sizes[:-1]])
@@ -34,15 +34,19 @@ def check(rig, sequences, attention, *, heads, kv_heads, head_dim, splits=1, ski
     for step, counts in enumerate(zip(*sequences, strict=True)):
         runs = [(sum(sequence[:step]), sequence[step]) for sequence in sequences]
         angles = rig.rng.uniform(0, 7, (sum(counts) + 1, head_dim // 2))
+        if kv_bits < 16:  # quarter turns are exact, so both sides round keys to the same codes
+            angles = np.pi / 2 * angles.round()
         qkv = rig.normal(len(angles), (heads + 2 * kv_heads) * head_dim)
         qkv[-1] = np.nan  # a padding token
-        steps.append((qkv, np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32), runs))
+        steps.append((qkv, np.stack([np.cos(angles), np.sin(angles)], -1).round(9).astype(np.float32), runs))
 
     def run(side):
-        ops, layer = side.model_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim), side.put(attention)
+        ops = side.model_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, kv_bits=kv_bits)
+        layer = side.put(attention)
         skipped = skipped_blocks if side is rig.gpu else 0
-        cache = side.arena.empty((skipped + len(blocks), kv_heads, 2, BLOCK_TOKENS * head_dim), side.dtype)
-        side.device.copy(side.nans(*cache[skipped:].shape), out=cache[skipped:])
+        cache = side.arena.empty((skipped + len(blocks), kv_heads, 2, side.page_size), side.dtype)
+        used = cache[skipped:].view(np.int16)
+        side.device.copy(np.full(used.shape, -1, np.int16), out=used)  # NaN in every float type
         outs = []
         for qkv, rotary, runs in steps:
             plan = side.put(StepPlan(None, *plan_step(runs, tables, splits), blocks + np.int32(skipped), None))
@@ -76,6 +80,13 @@ def test_head_norms_and_head_order(rig, head_dim, interleaved):
     q_norm, k_norm = (Norm(rig.normal(head_dim, mean=1, std=0.2), 1e-6) for _ in range(2))
     attention = Attention(head_dim**-0.5, 0, q_norm, k_norm, interleaved)
     check(rig, EDGES, attention, heads=6, kv_heads=2, head_dim=head_dim)
+
+
+@pytest.mark.parametrize("kv_bits", [8, 4])
+@pytest.mark.parametrize(("head_dim", "window"), [(128, 0), (64, 100)])
+def test_quantised_cache(rig, head_dim, window, kv_bits):
+    attention = Attention(head_dim**-0.5, window)
+    check(rig, EDGES, attention, heads=4, kv_heads=2, head_dim=head_dim, splits=2, kv_bits=kv_bits)
 
 
 def test_more_prefill_jobs_than_multiprocessors(rig):

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import ml_dtypes
 import numpy as np
@@ -12,24 +13,27 @@ import pytest
 from tmcy.backend.gpu import compiler, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
-from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, PORTABLE_TOKEN_TILES, hopper_tiling, portable_tiling
+from tmcy.backend.gpu.encoding import Encoding
+from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, PORTABLE_TOKEN_TILES, Product, hopper_tiling, portable_tiling
+from tmcy.backend.interface import ModelShape
 
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 SMALL = variants.rowwise(BF16)
 
 
 def every_variant(target):
-    """Each file in each of its shapes, alternating between the dtypes, which differ only in type names."""
-    if target.hopper:
-        tilings = [hopper_tiling(tokens, 4096, 4096, 132) for tokens in HOPPER_TOKEN_TILES]
-    else:
-        tilings = [portable_tiling(tokens) for tokens in PORTABLE_TOKEN_TILES]
+    """Each file with each of its formats and tile sizes, though not with every combination of them."""
+    encodings = cycle([Encoding(16), Encoding(4, 32), Encoding(8), Encoding(4)])
+    dtypes = cycle([BF16, FP16, BF16])
     found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS]
-    found += [variants.gemm(target, (BF16, FP16)[i % 2], t.tokens, t.rows, t.slabs) for i, t in enumerate(tilings)]
-    for dtype, head_dim in zip((FP16, BF16), variants.HEAD_DIMS, strict=True):
-        found += [variants.rowwise(dtype), variants.prepare(dtype, head_dim), variants.decode(dtype, head_dim, 3)]
-        found.append(variants.prefill(target, dtype, head_dim, 2))
-    return found
+    for tokens in HOPPER_TOKEN_TILES if target.hopper else (*PORTABLE_TOKEN_TILES, 64):
+        work = Product(tokens, 28672, 4096, next(encodings))
+        tiling = hopper_tiling(work, 132) if target.hopper else portable_tiling(work)
+        found.append(variants.gemm(target, next(dtypes), tiling))
+    for dtype, head_dim, kv_bits in [(BF16, 128, 16), (FP16, 64, 8), (BF16, 64, 4)]:
+        shape = ModelShape(dtype, 64, 64, 1, 1, head_dim, 64, experts=60, experts_per_token=4, kv_bits=kv_bits)
+        found += [variants.prepare(shape), variants.decode(shape, 4), variants.prefill(target, shape, 2)]
+    return [*found, variants.experts(shape), variants.rowwise(FP16), variants.packing(BF16, Encoding(4, 32))]
 
 
 @pytest.fixture(autouse=True)

@@ -13,13 +13,14 @@ def plan_of(side, tokens):
 
 
 @pytest.mark.parametrize("width", [64, 576, 8256])
-def test_embedding(rig, width):
+@pytest.mark.parametrize("first_id", [0, 20, -20])
+def test_embedding(rig, width, first_id):
     table, history = rig.normal(50, width), rig.rng.integers(50, size=(3, 20), dtype=np.int32)
 
     def run(side):
         out = side.nans(4, width)
         plan = plan_of(side, [(2, 19, 20), (0, 0, 1), (1, 7, 8), (PADDING, 0, 0)])
-        side.model_ops().embed(plan, side.put(history), side.put(table), out=out)
+        side.model_ops().embed(plan, side.put(history), side.put(table), out=out, first_id=first_id)
         return side.get(out)[:3]
 
     np.testing.assert_array_equal(*rig.both(run))

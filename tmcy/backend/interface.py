@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tmcy.backend.collectives import Collectives, Group
 from tmcy.backend.layouts import Array, SlotState, SplitPolicy, StepPlan
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 
@@ -178,8 +179,8 @@ class ModelOps(Protocol):
     @property
     def split_policy(self) -> SplitPolicy: ...
 
-    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array) -> None:
-        """out[i] = table[history[slot, position]] for each of `plan.tokens`.
+    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
+        """out[i] = table[history[slot, position] - first_id] for each of `plan.tokens`; zeros outside the table.
 
         This is a step's first op: it starts only when all earlier work has ended.
         """
@@ -378,5 +379,8 @@ class Device(Protocol):
 
         Raises ValueError, naming the size, for a shape that the backend cannot run.
         """
+
+    def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
+        """Connect the ranks of `group`, which all call this. No `all_gather` has a larger result than that shape."""
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> SamplingOps: ...

@@ -11,7 +11,7 @@ cdef enum:
     CLUSTER_DIMENSION = 4
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
     CAPTURE_MODE_THREAD_LOCAL = 1
-    TENSOR_MAP_UINT16 = 1
+    TENSOR_MAP_UINT64 = 4
     TENSOR_MAP_SWIZZLE_128B = 3
     TENSOR_MAP_L2_PROMOTION_256B = 3
 
@@ -45,8 +45,8 @@ ctypedef int (*Matmul)(
 cdef LaunchKernel launch_kernel = NULL
 
 
-def encode_tensor_map(uintptr_t address, list shape, list strides, list box):
-    """The 128 bytes of a four-dimensional, swizzled map of 16-bit elements. `strides` omits the first."""
+def encode_tensor_map(uintptr_t address, list shape, list strides, list box, bint swizzled):
+    """The 128 bytes of a four-dimensional map of 64-bit elements. `strides` omits the first."""
     cdef uint64_t c_shape[4]
     cdef uint64_t c_strides[3]
     cdef uint32_t c_box[4]
@@ -56,8 +56,8 @@ def encode_tensor_map(uintptr_t address, list shape, list strides, list box):
     c_shape, c_strides, c_box, steps = shape, strides, box, [1, 1, 1, 1]
     check(
         (<EncodeTiled>cuda_symbol("cuTensorMapEncodeTiled"))(
-            encoded, TENSOR_MAP_UINT16, 4, address, c_shape, c_strides, c_box, steps,
-            0, TENSOR_MAP_SWIZZLE_128B, TENSOR_MAP_L2_PROMOTION_256B, 0,
+            encoded, TENSOR_MAP_UINT64, 4, address, c_shape, c_strides, c_box, steps,
+            0, TENSOR_MAP_SWIZZLE_128B if swizzled else 0, TENSOR_MAP_L2_PROMOTION_256B, 0,
         ),
         "cuTensorMapEncodeTiled",
     )

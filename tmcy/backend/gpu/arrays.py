@@ -17,7 +17,7 @@ ELEMENT_TYPES = (
 MAX_DIMENSIONS = 4
 
 
-def _element_type(array: Array) -> int:
+def element_type(array: Array) -> int:
     if array.dtype.name not in ELEMENT_TYPES:
         raise TypeError(f"arrays of {array.dtype} are not supported")
     return ELEMENT_TYPES.index(array.dtype.name)
@@ -42,8 +42,8 @@ def convert(launcher: Launcher, source: Array, out: Array) -> None:
         shape=(1,) * missing + out.shape,
         source_strides=(0,) * missing + source.strides,
         target_strides=(0,) * missing + out.strides,
-        source_type=_element_type(source),
-        target_type=_element_type(out),
+        source_type=element_type(source),
+        target_type=element_type(out),
     )
 
 
@@ -59,4 +59,4 @@ def fill_normal(launcher: Launcher, out: Array, mean: float, std: float, seed: i
 
 
 def _elements(array: Array) -> dict[str, int]:
-    return {"type": _element_type(array), "item_bytes": array.itemsize}
+    return {"type": element_type(array), "item_bytes": array.itemsize}

@@ -14,28 +14,39 @@ from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
 from tmcy.backend.interface import Arena, Attention, ModelShape
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
 
+HEAD_DIMS = (64, 128)
 MAX_GROUP = 16  # query heads to a KV head: the rows of one mma
-DECODE_STAGES = {64: 4, 128: 3}  # by head size
-DECODE_BLOCKS_PER_SM = 2
+DECODE_RINGS = {  # by head size and KV bits: the ring's stages, and the thread blocks to an SM
+    (128, 16): (3, 2),
+    (64, 16): (4, 2),
+    (128, 8): (4, 3),
+    (64, 8): (4, 3),
+    (128, 4): (4, 3),
+    (64, 4): (4, 3),
+}
 PREFILL_STAGES = 2
 PREPARE_TOKENS = 2  # to a block
+
+
+def page_bytes(shape: ModelShape) -> int:
+    """Codes come with a float16 scale and zero for each token."""
+    return BLOCK_TOKENS * (shape.head_dim * shape.kv_bits // 8 + (4 if shape.kv_bits < 16 else 0))
 
 
 class PagedAttention:
     def __init__(self, launcher: Launcher, shape: ModelShape, arena: Arena, max_rows: int) -> None:
         self._launcher, self._shape = launcher, shape
-        self._block_bytes = 2 * BLOCK_TOKENS * shape.head_dim * 2  # one KV head's keys and values
-        stages = DECODE_STAGES[shape.head_dim]
-        while stages * self._block_bytes + 8192 > launcher.shared_bytes_per_block:
-            stages -= 1
+        self._block_bytes = 2 * page_bytes(shape)  # one KV head's keys and values
+        stages, resident = DECODE_RINGS[shape.head_dim, shape.kv_bits]
+        stages = min(stages, (launcher.shared_bytes_per_block - 8192) // self._block_bytes)
         self._decode_bytes = stages * self._block_bytes + ALIGNMENT_BYTES
-        self._decode = variants.decode(shape.dtype, shape.head_dim, stages)
-        self._prepare = variants.prepare(shape.dtype, shape.head_dim)
-        self._prefill = variants.prefill(launcher.target, shape.dtype, shape.head_dim, PREFILL_STAGES)
+        self._decode = variants.decode(shape, stages)
+        self._prepare = variants.prepare(shape)
+        self._prefill = variants.prefill(launcher.target, shape, PREFILL_STAGES)
         self.variants = {self._decode, self._prepare, self._prefill}
 
         # One wave of blocks, and no share smaller than the ring, which fills before the wait anyway.
-        resident = min(DECODE_BLOCKS_PER_SM, launcher.shared_bytes_per_multiprocessor // self._decode_bytes)
+        resident = min(resident, launcher.shared_bytes_per_multiprocessor // self._decode_bytes)
         self.split_policy = SplitPolicy(max(1, resident * launcher.multiprocessors // shape.kv_heads), stages)
         items = max_rows + self.split_policy.items
         self._partials = arena.empty((items, shape.heads, shape.head_dim + 8), np.float32)
@@ -78,7 +89,7 @@ class PagedAttention:
         attend(
             (min(launcher.multiprocessors, heads * len(work)),),
             384,
-            shared_bytes=(1 + 2 * PREFILL_STAGES) * self._block_bytes + ALIGNMENT_BYTES,
+            shared_bytes=(1 + 2 * PREFILL_STAGES) * PREFILL_TILE * self._shape.head_dim * 2 + ALIGNMENT_BYTES,
             queries=tensor_map(layer["qkv"], rows=PREFILL_TILE, slabs=self._shape.head_dim // SLAB_WIDTH),
             work=work,
             items=len(work),

@@ -11,19 +11,25 @@ import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.quantized import format_of
+from tmcy.backend.gpu.rowwise import Coded
 from tmcy.backend.interface import Arena, Linear
 from tmcy.backend.layouts import Array
+from tmcy.backend.quantized import Fp8
 from tmcy.runtime.cuda_driver import CudaError
 from tmcy.runtime.launch import MatmulLaunch
 
 WORKSPACE_BYTES = 32 << 20
-MAX_PLANS = 4096
+MAX_ALGORITHMS = 4096
 
 # From cublasLt.h and library_types.h.
-_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "uint8": 28}  # our bytes are e4m3
 _COMPUTE_32F = 68
 _TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER = 3, 7, 8
 _EPILOGUE_BIAS = 4
+_A_SCALE_POINTER, _B_SCALE_POINTER, _A_SCALE_MODE, _B_SCALE_MODE = 17, 18, 31, 32
+_SCALE_RUNS, _SCALE_SQUARES = 4, 5  # 1 × 128 and 128 × 128
+_FIRST_WITH_BLOCK_SCALES = 120900
 _MAX_WORKSPACE_BYTES, _REDUCTION_SCHEMES = 1, 3
 _REDUCE_IN_COMPUTE_TYPE = 2
 _HEURISTIC_RESULT_BYTES, _ALGORITHM_BYTES = 96, 64
@@ -57,35 +63,53 @@ class _Object(c_void_p):
             self._destroy(self)
 
 
+@cache
+def _data_type(dtype: np.dtype) -> int:
+    return _DATA_TYPES[dtype.name]
+
+
 def _matrix(array: Array, width: int) -> _Object:
     """cuBLASLt is column-major, so it sees a row-major array as its transpose."""
     height, stride = array.shape
-    return _Object("MatrixLayout", _DATA_TYPES[array.dtype.name], c_uint64(width), c_uint64(height), c_int64(stride))
+    return _Object("MatrixLayout", _data_type(array.dtype), c_uint64(width), c_uint64(height), c_int64(stride))
+
+
+def _operation(x: Array | Coded, linear: Linear) -> _Object:
+    operation = _Object("MatmulDesc", _COMPUTE_32F, _DATA_TYPES["float32"])
+    operation.set(_TRANSPOSE_A, c_int(1))
+    if linear.bias is not None:
+        operation.set(_EPILOGUE, c_int(_EPILOGUE_BIAS))
+        operation.set(_BIAS_POINTER, c_void_p(linear.bias.data.ptr))
+    if isinstance(x, Coded):
+        weight = linear.weight
+        operation.set(_A_SCALE_MODE, c_int(_SCALE_RUNS if weight.format == Fp8(rows=1) else _SCALE_SQUARES))
+        operation.set(_A_SCALE_POINTER, c_void_p(weight.arrays[1].data.ptr))
+        operation.set(_B_SCALE_MODE, c_int(_SCALE_RUNS))
+        operation.set(_B_SCALE_POINTER, c_void_p(x.scales.data.ptr))
+    return operation
 
 
 class Plan:
     """The descriptors and algorithm of one product, outᵀ = W xᵀ, as `MatmulLaunch` reads them."""
 
-    def __init__(self, handle: _Object, workspace: Array, x: Array, linear: Linear, out: Array) -> None:
-        height, depth = linear.weight.shape
-        operation = _Object("MatmulDesc", _COMPUTE_32F, _DATA_TYPES["float32"])
-        operation.set(_TRANSPOSE_A, c_int(1))
-        if linear.bias is not None:
-            operation.set(_EPILOGUE, c_int(_EPILOGUE_BIAS))
-            operation.set(_BIAS_POINTER, c_void_p(linear.bias.data.ptr))
-        self._objects = (handle, operation, _matrix(linear.weight, depth), _matrix(x, depth), _matrix(out, height))
+    def __init__(
+        self, handle: _Object, workspace: Array, operation: _Object, x: Array, weight: Array, out: Array
+    ) -> None:
+        height, depth = weight.shape
+        self._objects = (handle, operation, _matrix(weight, depth), _matrix(x, depth), _matrix(out, height))
         self.handle, self.operation, self.weights, self.inputs, self.out = (item.value for item in self._objects)
         self.function = ctypes.cast(_library().cublasLtMatmul, c_void_p).value
         self.workspace, self.workspace_bytes = workspace.data.ptr, workspace.nbytes
+        self.algorithm = b""
 
+    def find_algorithm(self) -> bytes:
+        """The best by cuBLASLt's heuristics, or nothing."""
         preference = _Object("MatmulPreference")
-        preference.set(_MAX_WORKSPACE_BYTES, c_uint64(workspace.nbytes))
+        preference.set(_MAX_WORKSPACE_BYTES, c_uint64(self.workspace_bytes))
         preference.set(_REDUCTION_SCHEMES, c_int(_REDUCE_IN_COMPUTE_TYPE))  # no atomics, no 16-bit partial sums
         result, found = ctypes.create_string_buffer(_HEURISTIC_RESULT_BYTES), c_int()
         _call("MatmulAlgoGetHeuristic", *self._objects, self._objects[-1], preference, 1, result, byref(found))
-        if not found.value:
-            raise CudaError(f"cuBLASLt has no algorithm for {x.shape} times {linear.weight.shape} into {out.dtype}")
-        self.algorithm = result.raw[:_ALGORITHM_BYTES]
+        return result.raw[:_ALGORITHM_BYTES] if found.value else b""
 
 
 class CublasLt:
@@ -93,13 +117,19 @@ class CublasLt:
         self._enqueue = launcher.enqueue
         self._handle = _Object("")
         self._workspace = arena.empty((WORKSPACE_BYTES,), np.uint8)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._algorithms: dict[tuple[Any, ...], bytes] = {}
+        self.has_block_scales = _library().cublasLtGetVersion() >= _FIRST_WITH_BLOCK_SCALES
 
-    def __call__(self, x: Array, linear: Linear, out: Array, *, add: bool = False) -> None:
-        """out = linear(x), or with `add`, out += linear(x)."""
-        key = (linear.weight.shape, out.shape, out.dtype, None if linear.bias is None else linear.bias.data.ptr)
-        if key not in self._plans:
-            if len(self._plans) == MAX_PLANS:
-                self._plans.clear()
-            self._plans[key] = Plan(self._handle, self._workspace, x, linear, out)
-        self._enqueue(MatmulLaunch(self._plans[key], linear.weight.data.ptr, x.data.ptr, out.data.ptr, float(add)))
+    def __call__(self, x: Array | Coded, linear: Linear, out: Array, *, add: bool = False) -> None:
+        """out = linear(x), or with `add`, out += linear(x). Coded inputs go with FP8 weights."""
+        inputs, weight = (x.codes, linear.weight.arrays[0]) if isinstance(x, Coded) else (x, linear.weight)
+        plan = Plan(self._handle, self._workspace, _operation(x, linear), inputs, weight, out)
+        key = (weight.shape, format_of(linear.weight), linear.bias is None, out.shape, out.dtype)
+        if key not in self._algorithms:
+            if len(self._algorithms) == MAX_ALGORITHMS:
+                self._algorithms.clear()
+            self._algorithms[key] = plan.find_algorithm()
+        plan.algorithm = self._algorithms[key]
+        if not plan.algorithm:
+            raise CudaError(f"cuBLASLt has no algorithm for {inputs.shape} times {weight.shape} in {weight.dtype}")
+        self._enqueue(MatmulLaunch(plan, weight.data.ptr, inputs.data.ptr, out.data.ptr, float(add)))

@@ -13,14 +13,17 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from tmcy.backend import dlpack
-from tmcy.backend.gpu import arrays, files, memory
+from tmcy.backend.collectives import Collectives, Group
+from tmcy.backend.gpu import arrays, attention, files, memory, quantized
 from tmcy.backend.gpu.calls import call
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.model_ops import CudaModelOps
+from tmcy.backend.gpu.nccl import NcclCollectives
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
 from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
 from tmcy.backend.layouts import Array
+from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 from tmcy.runtime.cuda_driver import CudaDriver
 
 
@@ -123,8 +126,23 @@ class CudaDevice:
     def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
         arrays.fill_normal(self.launcher, out, mean, std, seed)
 
+    def quantized(self, format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, arena: Arena) -> Quantized:
+        return quantized.allocate(format, shape, dtype, arena)
+
+    def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
+        return quantized.nbytes(format, shape)
+
+    def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
+        quantized.pack(self.launcher, source, out, first_row)
+
+    def page_size(self, shape: ModelShape) -> int:
+        return attention.page_bytes(shape) // 2
+
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> CudaModelOps:
         return CudaModelOps(self.launcher, shape, arena, max_tokens, max_rows)
+
+    def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
+        return NcclCollectives(self.launcher, group, arena, gather_shape)
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> CudaSamplingOps:
         return CudaSamplingOps(self.launcher, vocab, arena, max_rows)

@@ -1,8 +1,7 @@
-"""Launches cuda/gemm/: products with few tokens, and their fused epilogues."""
+"""Launches cuda/gemm/: products with few tokens, or few to an expert, and their fused epilogues."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -10,13 +9,23 @@ import numpy as np
 
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.compiler import Variant
+from tmcy.backend.gpu.encoding import STRIP, Encoding
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.quantized import format_of, scale_fields
 from tmcy.backend.gpu.tensor_map import tensor_map
-from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, Tiling, hopper_tiling, portable_tiling
+from tmcy.backend.gpu.tiling import (
+    HOPPER_TOKEN_TILES,
+    PORTABLE_TOKEN_TILES,
+    Product,
+    Tiling,
+    covering,
+    hopper_tiling,
+    hopper_token_tiles,
+    portable_tiling,
+)
 from tmcy.backend.interface import Linear, Norm
 from tmcy.backend.layouts import Array
-
-PORTABLE_WARPS = 4
+from tmcy.backend.quantized import Quantized
 
 
 class Mode(IntEnum):
@@ -36,26 +45,35 @@ class SplitNorm:
     count: int = 0  # set by the GEMM that begins it
 
 
+@dataclass(frozen=True)
+class Queues:
+    """Tokens sorted by expert, in the tiles that a kernel has listed. `fresh`: the kernel just before."""
+
+    tiles: Array
+    tile_tokens: int
+    experts: int
+    busy_experts: int  # an estimate
+    fresh: bool
+
+
 class Gemm:
-    """Our own kernels, for up to `max_tokens` tokens. Beyond that, arithmetic dominates and cuBLASLt wins."""
+    """Our own kernels."""
 
     def __init__(self, launcher: Launcher, dtype: np.dtype) -> None:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
-        self.max_tokens = HOPPER_TOKEN_TILES[-1] if self._hopper else 64
 
-    def tiling(self, tokens: int, height: int, depth: int) -> Tiling:
-        if self._hopper:
-            return hopper_tiling(tokens, height, depth, self._launcher.multiprocessors)
-        return portable_tiling(tokens)
+    def token_tiles(self, encoding: Encoding) -> tuple[int, ...]:
+        return hopper_token_tiles(encoding) if self._hopper else PORTABLE_TOKEN_TILES
 
-    def variants(self, matrices: Iterable[tuple[int, int]], max_tokens: int) -> set[Variant]:
-        """What weight matrices of these shapes need."""
-        counts = range(8, min(max_tokens, self.max_tokens) + 8, 8)
-        return {self._variant(self.tiling(tokens, *shape)) for shape in matrices for tokens in counts}
+    def tiling(self, work: Product) -> Tiling:
+        """Token counts are rounded up to a few, so that there are few kernels to compile."""
+        counts = (*HOPPER_TOKEN_TILES, 384, 512)
+        work = work._replace(tokens=covering(counts, work.tokens))
+        return hopper_tiling(work, self._launcher.multiprocessors) if self._hopper else portable_tiling(work)
 
-    def _variant(self, tiling: Tiling) -> Variant:
-        return variants.gemm(self._launcher.target, self._dtype, tiling.tokens, tiling.rows, tiling.slabs)
+    def variant(self, work: Product) -> Variant:
+        return variants.gemm(self._launcher.target, self._dtype, self.tiling(work))
 
     def __call__(
         self,
@@ -66,17 +84,24 @@ class Gemm:
         *,
         ends: SplitNorm | None = None,
         begins: SplitNorm | None = None,
+        queues: Queues | None = None,
     ) -> None:
         """With `ends`, x is that norm's `scaled`. With `begins`, the mode is ADD."""
-        height, depth = linear.weight.shape
-        tokens, halves = len(x), 2 if mode is Mode.GATE else 1
-        tiling = self.tiling(tokens, height, depth)
+        weight, experts = linear.weight, queues.experts if queues else 1
+        height, depth = weight.shape[0] // experts, weight.shape[1]
+        encoding, halves = Encoding.of(format_of(weight)), 2 if mode is Mode.GATE else 1
+        if queues:
+            work = Product(queues.tile_tokens, height, depth, encoding, queues.busy_experts)
+        else:
+            work = Product(len(x), height, depth, encoding)
+        tiling, kernel = self.tiling(work), self._launcher.kernel(self.variant(work), "gemm")
         row_tiles = -(-height // tiling.rows)
-        grid = (tiling.splits * tiling.sharers, -(-tokens // tiling.tokens), -(-row_tiles // tiling.sharers))
+        token_tiles = len(queues.tiles) if queues else -(-len(x) // tiling.tokens)
         split_norm = ends or begins
         if begins:
             begins.count = row_tiles
-        epilogue = {
+        fields = scale_fields(weight) | {
+            "token_tiles": queues and queues.tiles,
             "out": out,
             "bias": linear.bias,
             "squares": ends and ends.squares,
@@ -84,7 +109,7 @@ class Gemm:
             "next_input": begins and begins.scaled,
             "next_squares": begins and begins.squares,
             "mode": mode,
-            "tokens": tokens,
+            "tokens": len(x),
             "outputs": height // halves,
             "depth": depth,
             "out_stride": out.shape[1],
@@ -92,20 +117,33 @@ class Gemm:
             "square_stride": split_norm.squares.shape[1] if split_norm else 0,
             "eps": ends.norm.eps if ends else 0.0,
         }
-        kernel = self._launcher.kernel(self._variant(tiling), "gemm")
+        matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:
-            shared_bytes = tiling.shared_bytes(PORTABLE_WARPS)
-            kernel(grid, PORTABLE_WARPS * 32, shared_bytes=shared_bytes, weights=linear.weight, inputs=x, **epilogue)
+            kernel(
+                (row_tiles, token_tiles), 128, shared_bytes=tiling.shared_bytes(2), weights=matrix, inputs=x, **fields
+            )
             return
+        cluster = tiling.splits * tiling.sharers
         kernel(
-            grid,
-            2 * tiling.rows + 64,
-            shared_bytes=tiling.shared_bytes(1),
-            cluster=grid[0],
-            weights=tensor_map(linear.weight, rows=tiling.rows, slabs=tiling.slabs, halves=halves),
+            (cluster, -(-row_tiles // tiling.sharers), token_tiles),
+            tiling.threads,
+            shared_bytes=tiling.shared_bytes(),
+            cluster=cluster,
+            weights=_weight_map(matrix, tiling, experts * halves, halves),
             inputs=tensor_map(x, rows=tiling.tokens, slabs=tiling.slabs),
             stages=tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
-            **epilogue,
+            await_tiles=bool(queues and queues.fresh),
+            **fields,
         )
+
+
+def _weight_map(matrix: Array, tiling: Tiling, parts: int, halves: int) -> bytes:
+    """To the copy engine, a unit of a quantised row is a slab, and a strip of int4 is a row."""
+    encoding = tiling.encoding
+    if encoding.bits == 4:
+        box = {"rows": tiling.rows // STRIP, "slabs": tiling.slabs // 2, "slab_bytes": encoding.record_bytes}
+    else:
+        box = {"rows": tiling.rows, "slabs": tiling.slabs * encoding.bits // 16}
+    return tensor_map(matrix, parts=parts, box_parts=halves, **box)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tmcy.backend.gpu.compiler import Target, Variant
+from tmcy.backend.gpu.encoding import Encoding
+from tmcy.backend.interface import ModelShape
+
+if TYPE_CHECKING:
+    from tmcy.backend.gpu.tiling import Tiling
 
 SLAB_WIDTH = 64  # cuda/common/copy.cuh explains slabs
 SLAB_ROW_BYTES = 128
 ALIGNMENT_BYTES = 1024  # spare dynamic shared memory, with which a kernel aligns its tiles
-
-HEAD_DIMS = (64, 128)
-PORTABLE_GEMM_STAGES = 4
 
 ARRAYS = Variant.of("arrays.cu")
 RULES = Variant.of("sampling/rules.cu")
@@ -23,25 +27,40 @@ def _typed(source: str, dtype: np.dtype, **macros: int) -> Variant:
     return Variant.of(source, BFLOAT16=int(dtype != np.float16), **macros)
 
 
+def _attention(source: str, shape: ModelShape, **macros: int) -> Variant:
+    cache = {"HEAD_DIM": shape.head_dim, "KV_BITS": shape.kv_bits, "FLOAT16_OPERANDS": int(shape.kv_bits < 16)}
+    return _typed(f"attention/{source}", shape.dtype, **cache, **macros)
+
+
 def rowwise(dtype: np.dtype) -> Variant:
     return _typed("rowwise.cu", dtype)
 
 
-def gemm(target: Target, dtype: np.dtype, tokens: int, rows: int, slabs: int) -> Variant:
+def experts(shape: ModelShape) -> Variant:
+    return _typed("experts.cu", shape.dtype, EXPERTS=shape.experts, CHOSEN=shape.experts_per_token)
+
+
+def packing(dtype: np.dtype, encoding: Encoding) -> Variant:
+    return _typed("gemm/packing.cu", dtype, GROUP=encoding.group)
+
+
+def gemm(target: Target, dtype: np.dtype, tiling: Tiling) -> Variant:
+    macros = {"TOKENS": tiling.tokens, "ROWS": tiling.rows, "SLABS": tiling.slabs}
+    macros |= {"WEIGHT_BITS": tiling.encoding.bits, "GROUP": tiling.encoding.group}
     if target.hopper:
-        return _typed("gemm/hopper.cu", dtype, TOKENS=tokens, ROWS=rows, SLABS=slabs)
-    return _typed("gemm/portable.cu", dtype, TOKENS=tokens, ROWS=rows, SLABS=slabs, STAGES=PORTABLE_GEMM_STAGES)
+        return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
+    return _typed("gemm/portable.cu", dtype, STAGES=tiling.stages, **macros)
 
 
-def decode(dtype: np.dtype, head_dim: int, stages: int) -> Variant:
-    return _typed("attention/decode.cu", dtype, HEAD_DIM=head_dim, STAGES=stages)
+def decode(shape: ModelShape, stages: int) -> Variant:
+    return _attention("decode.cu", shape, STAGES=stages)
 
 
-def prepare(dtype: np.dtype, head_dim: int) -> Variant:
-    return _typed("attention/prepare.cu", dtype, HEAD_DIM=head_dim)
+def prepare(shape: ModelShape) -> Variant:
+    return _attention("prepare.cu", shape)
 
 
-def prefill(target: Target, dtype: np.dtype, head_dim: int, stages: int) -> Variant:
+def prefill(target: Target, shape: ModelShape, stages: int) -> Variant:
     if target.hopper:
-        return _typed("attention/prefill_hopper.cu", dtype, HEAD_DIM=head_dim, STAGES=stages)
-    return _typed("attention/prefill_portable.cu", dtype, HEAD_DIM=head_dim)
+        return _attention("prefill_hopper.cu", shape, STAGES=stages)
+    return _attention("prefill_portable.cu", shape)

@@ -1,0 +1,186 @@
+// A mixture of experts, around its two grouped GEMMs. The host never learns the routing.
+//
+//   choose:   each token takes its CHOSEN best of EXPERTS, and a place in each one's queue;
+//   dispatch: the queues are laid end to end, filled with normed tokens and cut into tiles;
+//   combine:  each token adds up its experts' outputs, best first.
+//
+// Places come from atomic counters, so they vary from run to run. Results do not: a GEMM treats every
+// token of a tile alike.
+#include "common/copy.cuh"
+#include "common/keys.cuh"
+#include "common/layouts.cuh"
+#include "common/rows.cuh"
+
+static_assert(CHOSEN <= 32, "a lane to a choice");
+
+struct Choice {
+    int expert;  // PADDING for a padding token
+    int row;     // in the expert's queue, and after dispatch in all of them
+    float weight;
+};
+
+struct Routing {
+    const float* logits;  // [tokens][logit_stride]; a shared expert's comes after the others
+    Choice* choices;      // [tokens][CHOSEN]
+    int* counts;          // [EXPERTS], zero before choose and after combine
+    int logit_stride;
+    int token_count;
+};
+
+struct ChooseArgs {
+    Routing routing;
+    const Token* tokens;
+    int renormalize;
+};
+
+// Grid: tokens, four to a block. A warp owns a token; lane l holds experts l, l + 32, ... and choice l.
+extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__ ChooseArgs args) {
+    constexpr int OWN = ceil_div(EXPERTS, 32);
+    const Routing& routing = args.routing;
+    const int token = blockIdx.x * 4 + threadIdx.x / 32, lane = lane_index();
+    start_next_kernel();
+    const bool real = token < routing.token_count && args.tokens[token].slot != PADDING;
+    wait_for_inputs();
+    Choice* choice = routing.choices + token * CHOSEN + lane;
+    if (!real) {
+        if (token < routing.token_count && lane < CHOSEN) choice->expert = PADDING;
+        return;
+    }
+
+    u32 keys[OWN];  // 0 for no expert, or one that is taken
+    float logits[OWN];
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+        const bool exists = i * 32 + lane < EXPERTS;
+        logits[i] = exists ? routing.logits[i64(token) * routing.logit_stride + i * 32 + lane] : -INF;
+        keys[i] = exists ? key_of(logits[i]) : 0;
+    }
+
+    int own_expert = 0;
+    float own_logit = -INF, top = 0;
+#pragma unroll
+    for (int rank = 0; rank < CHOSEN; ++rank) {
+        u32 key = 0, expert = EXPERTS;
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) key = max(key, keys[i]);
+        key = __reduce_max_sync(ALL_LANES, key);
+#pragma unroll
+        for (int i = OWN - 1; i >= 0; --i) expert = keys[i] == key ? i * 32 + lane : expert;
+        expert = __reduce_min_sync(ALL_LANES, expert);
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) keys[i] = i * 32 + lane == expert ? 0 : keys[i];
+        if (rank == 0) top = logit_of(key);
+        if (rank == lane) own_expert = expert, own_logit = logit_of(key);
+    }
+
+    const int place = lane < CHOSEN ? atomicAdd(routing.counts + own_expert, 1) : 0;
+    const float own_mass = __expf(own_logit - top);
+    float all_mass = 0;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) all_mass += __expf(logits[i] - top);
+    const float total = sum_over_lanes(args.renormalize ? own_mass : all_mass);
+    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total};
+}
+
+struct DispatchArgs {
+    Routing routing;
+    const Half* x;
+    const Half* gamma;
+    Half* queues;  // [tokens × CHOSEN][width]
+    TokenTile* tiles;
+    int tile_count;
+    int tile_tokens;
+    int width;
+    float eps;
+};
+
+// A warp adds up `measure(count)` over the experts before `end`.
+template <class Measure>
+INLINE int sum_before(const int* counts, int end, Measure measure) {
+    int sum = 0;
+#pragma unroll
+    for (int expert = lane_index(); expert < EXPERTS; expert += 32) sum += expert < end ? measure(counts[expert]) : 0;
+    return __reduce_add_sync(ALL_LANES, sum);
+}
+
+// Grid: a block to a token, and then a warp to an expert, to list its tiles.
+extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
+    __shared__ int counts[EXPERTS], rows[CHOSEN];
+    const Routing& routing = args.routing;
+    const int token = blockIdx.x, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    const auto itself = [](int count) { return count; };
+    take_turn();
+    for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = routing.counts[expert];
+
+    if (token >= routing.token_count) {
+        __syncthreads();
+        const int expert = min((token - routing.token_count) * warps + warp, EXPERTS);
+        const int first_row = sum_before(counts, expert, itself);
+        const int first_tile = sum_before(counts, expert, [&](int count) { return ceil_div(count, args.tile_tokens); });
+        if (expert == EXPERTS)
+            for (int i = first_tile + lane_index(); i < args.tile_count; i += 32) args.tiles[i] = {};
+        else
+            for (int i = lane_index(); i * args.tile_tokens < counts[expert]; i += 32)
+                args.tiles[first_tile + i] = {expert, first_row + i * args.tile_tokens, min(args.tile_tokens, counts[expert] - i * args.tile_tokens)};
+        return;
+    }
+
+    Choice* choices = routing.choices + token * CHOSEN;
+    const Choice own = choices[min(lane_index(), CHOSEN - 1)];
+    if (own.expert == PADDING) return;
+    __syncthreads();
+    for (int rank = warp; rank < CHOSEN; rank += warps) {
+        const int first_row = sum_before(counts, __shfl_sync(ALL_LANES, own.expert, rank), itself);
+        if (lane_index() == rank) rows[rank] = choices[rank].row = first_row + own.row;
+    }
+    normalize_row(args.x + i64(token) * args.width, args.gamma, args.width, args.eps, [&](int column, const float(&y)[8]) {
+#pragma unroll
+        for (int rank = 0; rank < CHOSEN; ++rank) store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
+    });
+}
+
+struct CombineArgs {
+    Routing routing;
+    const Half* outputs;     // in the queues' order
+    const Half* shared;      // the shared expert's output, or null
+    const Half* next_gamma;  // of the norm that follows, or null
+    Half* x;
+    Half* normed;            // receives that norm of x
+    int width;
+    int replace;
+    float eps;
+};
+
+// Grid: tokens.
+extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
+    const Routing& routing = args.routing;
+    const i64 start = i64(blockIdx.x) * args.width;
+    start_next_kernel();
+    if (args.next_gamma) for_each_chunk(args.width, [&](int column) { prefetch_line(args.next_gamma + column); });
+    wait_for_inputs();
+    if (blockIdx.x == 0)
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) routing.counts[expert] = 0;
+
+    Choice choices[CHOSEN];
+#pragma unroll
+    for (int rank = 0; rank < CHOSEN; ++rank) choices[rank] = routing.choices[blockIdx.x * CHOSEN + rank];
+    if (choices[0].expert == PADDING) return;
+    const float shared_weight = args.shared ? 1 / (1 + __expf(-routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS])) : 0;
+
+    for_each_chunk(args.width, [&](int column) {
+        float sum[8] = {};
+        const auto add = [&](const Half* row, float weight) {
+            const Packed<8> part = load<8>(row + column);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sum[i] += weight * part[i];
+        };
+#pragma unroll
+        for (int rank = 0; rank < CHOSEN; ++rank) add(args.outputs + i64(choices[rank].row) * args.width, choices[rank].weight);
+        if (args.shared) add(args.shared + start, shared_weight);
+        if (!args.replace) add(args.x + start, 1);
+        store(args.x + start + column, pack(sum));
+    });
+    if (args.next_gamma)  // each thread reads back only what it wrote
+        normalize_row(args.x + start, args.next_gamma, args.width, args.eps,
+                      [&](int column, const float(&y)[8]) { store(args.normed + start + column, pack(y)); });
+}

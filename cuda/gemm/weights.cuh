@@ -1,0 +1,74 @@
+// A stage's tile of W in shared memory, in each format, and how a warp makes A fragments of it.
+//
+// WEIGHT_BITS is 16, 8 (FP8) or 4. A tile is ROWS rows by SLABS slabs of 64 inputs. Plain weights are
+// copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; int4 is [unit][strip].
+#pragma once
+#include "common/copy.cuh"
+#include "common/mma.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/formats.cuh"
+
+constexpr int STRIPS = ROWS / STRIP;
+constexpr int UNITS = SLABS / 2;
+static_assert(WEIGHT_BITS == 16 || SLABS % 2 == 0, "quantised tiles are whole units");
+
+constexpr int WEIGHT_BYTES = WEIGHT_BITS == 4 ? UNITS * STRIPS * sizeof(Int4Record) : SLABS * ROWS * 8 * WEIGHT_BITS;
+constexpr int INPUT_BYTES = SLABS * TOKENS * SLAB_ROW_BYTES;
+constexpr int INPUTS_AT = ceil_div(WEIGHT_BYTES, 1024) * 1024;
+constexpr int STAGE_BYTES = INPUTS_AT + INPUT_BYTES;
+
+// Which rows of the weights a tile holds. Experts are stacked, and each has `halves` parts of
+// `outputs` rows: with GATE, a tile is some gates and then their ups.
+struct RowTile {
+    int halves, first_part, first_output, outputs;
+
+    INLINE RowTile(const Epilogue& e, int tile, int expert)
+        : halves(e.mode == GATE ? 2 : 1), first_part(expert * halves), first_output(tile * (ROWS / halves)), outputs(e.outputs) {}
+
+    // The row of the whole matrix, or -1 past the end.
+    INLINE int source(int row) const {
+        const bool up = halves == 2 && row >= ROWS / 2;
+        const int output = first_output + row - up * (ROWS / 2);
+        return output < outputs ? (first_part + up) * outputs + output : -1;
+    }
+};
+
+// Fragments for the four steps of 16 inputs in a slab. FP8 fragments still lack their scales.
+INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) {
+    const int row = strip * STRIP + lane_index() % 16, second = lane_index() / 16;
+    if constexpr (WEIGHT_BITS == 4) {
+        expand_int4(a, reinterpret_cast<const Int4Record*>(tile)[slab / 2 * STRIPS + strip], slab % 2);
+    } else if constexpr (WEIGHT_BITS == 8) {
+#pragma unroll
+        for (int k = 0; k < 4; k += 2) {
+            u32 bytes[4];
+            load_matrices(bytes, shared_address(tile) + tile_offset(row, slab * 4 + k + second, ROWS));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) a[k + i / 2][i % 2] = e4m3_pair(bytes[i] << 8), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i]);
+        }
+    } else {
+#pragma unroll
+        for (int k = 0; k < 4; ++k) load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, ROWS));
+    }
+}
+
+// FP8 products are summed a unit at a time, and then scaled in float. These are a lane's two rows' scales.
+struct UnitScaler {
+    const float* rows[2];
+    int stride, last_unit;
+
+    INLINE UnitScaler(const Fp8Scales& scales, const RowTile& tile, int strip, int depth)
+        : stride(scales.scale_unit_stride), last_unit((depth - 1) / UNIT) {
+        for (int half = 0; half < 2; ++half) rows[half] = scales.at(max(0, tile.source(strip * STRIP + lane_index() / 4 + 8 * half)), 0);
+    }
+
+    INLINE float2 fetch(int unit) const {
+        const i64 offset = i64(min(unit, last_unit)) * stride;
+        return {rows[0][offset], rows[1][offset]};
+    }
+
+    INLINE static void add(float (&sums)[TOKENS / 2], const float (&unit)[TOKENS / 2], float2 scale) {
+#pragma unroll
+        for (int i = 0; i < TOKENS / 2; ++i) sums[i] += unit[i] * (i / 2 % 2 ? scale.y : scale.x);
+    }
+};

@@ -1,0 +1,102 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tmcy.backend.interface import Linear, Norm
+from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [1, 9, 32, 33, 65, 128, 129, 256, 259, 515]
+AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def words(rng, *shape):
+    return rng.integers(-(2**31), 2**31, shape, dtype=np.int32)
+
+
+def int4_source(rig, rows, depth, group, style, order):
+    """Returns a function of a side, since the strides of the views matter."""
+    groups = -(-depth // group)
+    scales = np.abs(rig.normal(groups, rows, mean=0.2 * depth**-0.5, std=0.02 * depth**-0.5))
+    codes = words(rig.rng, depth, rows // 8) if style == "awq" else words(rig.rng, depth // 8, rows)
+    zeros = words(rig.rng, groups, rows // 8)
+
+    def source(side):
+        if style == "awq":
+            parts = Nibbles(side.put(codes).T, 0, AWQ_PLACES), Nibbles(side.put(zeros).T, 0, AWQ_PLACES)
+        else:
+            parts = Nibbles(side.put(codes).T, 1), Nibbles(side.put(zeros).T, 0, offset=1) if style == "gptq" else None
+        return Int4Source(parts[0], side.put_exact(scales).T, parts[1], group, side.put(order))
+
+    return source
+
+
+def fp8_source(rig, rows, depth, block):
+    block = tuple(size or whole for size, whole in zip(block, (rows, depth), strict=True))
+    values = rig.rng.normal(0, 100, (rows, depth)) * rig.rng.choice([1, 1e-4], (rows, depth), p=[0.9, 0.1])
+    codes = values.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    scales = rig.rng.uniform(0.005, 0.015, (-(-rows // block[0]), -(-depth // block[1]))) * depth**-0.5
+    return lambda side: Fp8Source(side.put(codes), side.put_exact(scales.astype(np.float32)), block)
+
+
+def plain_source(rig, rows, depth):
+    values = rig.normal(rows, depth, std=depth**-0.5)
+    values[3, :128] = 0
+    return lambda side: side.put(values)
+
+
+def shuffled(depth):
+    return np.random.default_rng(1).permutation(depth).astype(np.int32)
+
+
+CASES = {
+    "awq": (Int4(128), 1152, lambda *size: int4_source(*size, 128, "awq", None)),
+    "gptq-32": (Int4(32), 576, lambda *size: int4_source(*size, 32, "gptq", None)),
+    "symmetric-channel": (Int4(128), 576, lambda *size: int4_source(*size, 576, "symmetric", None)),
+    "reordered-64": (Int4(64, reordered=True), 384, lambda *size: int4_source(*size, 64, "gptq", shuffled(384))),
+    "rounded-int4": (Int4(64), 192, plain_source),
+    "fp8-block": (Fp8(128), 1152, lambda *size: fp8_source(*size, (128, 128))),
+    "fp8-channel": (Fp8(1), 384, lambda *size: fp8_source(*size, (1, None))),
+    "fp8-tensor": (Fp8(128), 576, lambda *size: fp8_source(*size, (None, None))),
+    "rounded-fp8": (Fp8(128), 192, plain_source),
+    "rounded-fp8-rows": (Fp8(1), 256, plain_source),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
+    format, depth, make_source = CASES[case]
+    first, second = make_source(rig, 256, depth), make_source(rig, 128, depth)
+    x, residual, bias = rig.normal(max(TOKENS), depth), rig.normal(max(TOKENS), 384), rig.normal(384)
+    norm = Norm(rig.normal(depth, mean=1, std=0.1), 1e-5)
+
+    def run(side):
+        ops = side.model_ops(hidden=depth, intermediate=depth, max_tokens=len(x), formats=(format,))
+        weight = side.device.quantized(format, (384, depth), side.model_dtype, side.arena)
+        side.device.pack(second(side), out=weight, first_row=256)
+        side.device.pack(first(side), out=weight)
+        inputs, gamma, biased, results = side.put(x), side.put(norm), Linear(weight, side.put(bias)), []
+        for tokens in TOKENS:
+            outs = side.nans(tokens, 384), side.put(residual[:tokens]), side.nans(tokens, 192)
+            ops.project(inputs[:tokens], biased, out=outs[0])
+            ops.add_projection(inputs[:tokens], Linear(weight), into=outs[1])
+            ops.gated_project(inputs[:tokens], Linear(weight), norm=gamma, out=outs[2])
+            results.append([side.get(out) for out in outs])
+        return results
+
+    for tokens, got, want in zip(TOKENS, *rig.both(run), strict=True):
+        # On FP8 tensor cores the inputs are rounded as well, to three bits.
+        coded = isinstance(format, Fp8) and tokens > 256 and depth % 128 == 0 and rig.gpu.device.launcher.target.hopper
+        for got_one, want_one, slack in zip(got, want, (4, 4, 32), strict=True):
+            rig.assert_close(got_one, want_one, slack=slack * (2.0**-4 / rig.eps if coded else 1))
+            assert np.linalg.norm(got_one - want_one) < (0.06 if coded else 2 * rig.eps) * np.linalg.norm(want_one)
+
+
+def test_a_source_of_the_wrong_kind_or_place_is_refused(untyped_rig):
+    side = untyped_rig.gpu
+    weight = side.device.quantized(Int4(), (128, 128), side.model_dtype, side.arena)
+    with pytest.raises(TypeError, match="Fp8Source"):
+        side.device.pack(fp8_source(untyped_rig, 128, 128, (128, 128))(side), out=weight)
+    with pytest.raises(ValueError, match="at row 64"):
+        side.device.pack(side.nans(128, 128), out=weight, first_row=64)

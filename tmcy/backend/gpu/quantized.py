@@ -1,0 +1,156 @@
+"""Allocates quantised matrices, and launches cuda/gemm/packing.cu to fill and expand them.
+
+`Quantized.arrays` is (codes, scales) for FP8, and (records,) or (records, order) for int4. The records
+have the model's dtype, as their scales do.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tmcy.backend.gpu import arrays, variants
+from tmcy.backend.gpu.encoding import STRIP, UNIT, Encoding
+from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.interface import Arena
+from tmcy.backend.layouts import Array
+from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles, Quantized, WeightFormat
+
+_NO_MATRIX, _NO_NIBBLES = (0,) * 4, (0,) * 7
+
+
+def _layout(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike) -> list[tuple[tuple[int, ...], DTypeLike]]:
+    outputs, inputs = shape
+    units = -(-inputs // UNIT)
+    if isinstance(format, Fp8):
+        # The two orders that cuBLASLt asks for.
+        scales = (units, outputs) if format.rows == 1 else (-(-outputs // format.rows), -(-units // 4) * 4)
+        return [((outputs, units * UNIT), np.uint8), (scales, np.float32)]
+    records = ((outputs // STRIP, units * Encoding.of(format).record_bytes // 2), dtype)
+    return [records, ((inputs,), np.int32)] if format.reordered else [records]
+
+
+def allocate(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, arena: Arena) -> Quantized:
+    if shape[0] % 64 or shape[1] % 64:
+        raise ValueError(f"a quantised matrix of shape {shape}: the GPU backend needs multiples of 64")
+    return Quantized(format, shape, tuple(arena.empty(*part) for part in _layout(format, shape, dtype)))
+
+
+def nbytes(format: WeightFormat, shape: tuple[int, int]) -> int:
+    sizes = [math.prod(size) * np.dtype(dtype).itemsize for size, dtype in _layout(format, shape, np.float16)]
+    return sum(-(-size // 256) * 256 for size in sizes)
+
+
+def format_of(weight: Array | Quantized) -> WeightFormat | None:
+    return weight.format if isinstance(weight, Quantized) else None
+
+
+def order_of(weight: Array | Quantized) -> Array | None:
+    format = format_of(weight)
+    return weight.arrays[1] if isinstance(format, Int4) and format.reordered else None
+
+
+def scale_fields(weight: Array | Quantized) -> dict[str, Any]:
+    """The fields of a kernel's Fp8Scales, which are blank for other formats."""
+    format = format_of(weight)
+    scales, shift, strides = None, 0, (0, 0)
+    if isinstance(format, Fp8):
+        scales, shift = weight.arrays[1], format.rows.bit_length() - 1
+        strides = (1, scales.shape[1]) if format.rows == 1 else (scales.shape[1], 1)
+    return {
+        "weight_scales": scales,
+        "scale_row_shift": shift,
+        "scale_row_stride": strides[0],
+        "scale_unit_stride": strides[1],
+    }
+
+
+def pack(launcher: Launcher, source: Int4Source | Fp8Source | Array, out: Quantized, first_row: int) -> None:
+    if isinstance(source, Int4Source | Fp8Source) and isinstance(source, Int4Source) != isinstance(out.format, Int4):
+        raise TypeError(f"{type(source).__name__} cannot be packed as {out.format}")
+    matrix = (
+        source.scales if isinstance(source, Int4Source) else source.codes if isinstance(source, Fp8Source) else source
+    )
+    if first_row % 64 or len(matrix) % 64 or first_row + len(matrix) > out.shape[0]:
+        raise ValueError(f"{len(matrix)} rows cannot be packed at row {first_row} of a matrix of shape {out.shape}")
+    if isinstance(out.format, Int4):
+        _pack_int4(launcher, source, out, out.format, range(first_row, first_row + len(matrix)))
+    else:
+        _pack_fp8(launcher, source, out, out.format, range(first_row, first_row + len(matrix)))
+
+
+def expand(launcher: Launcher, weight: Quantized, out: Array) -> None:
+    """Write the plain matrix, with its inputs in their stored order."""
+    (outputs, inputs), encoding = weight.shape, Encoding.of(weight.format)
+    if encoding.bits == 4:
+        name, grid = "expand_int4_matrix", (outputs // STRIP, -(-inputs // (2 * UNIT)))
+    else:
+        name, grid = "expand_fp8_matrix", (outputs, -(-inputs // (128 * 16)))
+    kernel = launcher.kernel(variants.packing(out.dtype, encoding), name)
+    kernel(grid, 128, codes=weight.arrays[0], out=out, depth=inputs, **scale_fields(weight))
+
+
+def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, format: Int4, rows: range) -> None:
+    records = out.arrays[0]
+    if isinstance(source, Int4Source):
+        zeros = _nibbles(source.zeros) if source.zeros else _NO_NIBBLES
+        fields = {
+            "plain": _NO_MATRIX,
+            "codes": _nibbles(source.codes),
+            "zeros": zeros,
+            "scales": _matrix(source.scales),
+        }
+        order, group = source.order, source.group
+    else:
+        fields = {"plain": _matrix(source), "codes": _NO_NIBBLES, "zeros": _NO_NIBBLES, "scales": _NO_MATRIX}
+        order, group = None, format.group
+    if (order is not None) != format.reordered:
+        raise ValueError(f"a source {'without' if order is None else 'with'} an order cannot be packed as {format}")
+    if order is not None:
+        arrays.convert(launcher, order, out.arrays[1])
+    launcher.kernel(variants.packing(records.dtype, Encoding.of(format)), "pack_int4")(
+        (len(rows) // STRIP, -(-out.shape[1] // UNIT)),
+        256,
+        overlap=False,
+        order=order,
+        out=records[rows.start // STRIP :],
+        depth=out.shape[1],
+        group=group,
+        **fields,
+    )
+
+
+def _pack_fp8(launcher: Launcher, source: Fp8Source | Array, out: Quantized, format: Fp8, rows: range) -> None:
+    if rows.start % format.rows:
+        raise ValueError(f"rows that share scales by {format.rows} cannot be packed at row {rows.start}")
+    if isinstance(source, Fp8Source):
+        values, scales, block = _matrix(source.codes), _matrix(source.scales), source.block
+    else:
+        values, scales, block = _matrix(source), _NO_MATRIX, (1, 1)
+    launcher.kernel(variants.packing(np.dtype(ml_dtypes.bfloat16), Encoding.of(format)), "pack_fp8")(
+        (-(-len(rows) // format.rows), -(-out.shape[1] // UNIT)),
+        UNIT,
+        overlap=False,
+        values=values,
+        scales=scales,
+        out=out.arrays[0],
+        block_rows=block[0],
+        block_columns=block[1],
+        first_row=rows.start,
+        rows=len(rows),
+        depth=out.shape[1],
+        **scale_fields(out),
+    )
+
+
+def _matrix(array: Array) -> tuple[int, ...]:
+    return (array.data.ptr, *array.strides, arrays.element_type(array))
+
+
+def _nibbles(nibbles: Nibbles) -> tuple[int, ...]:
+    places = sum(place << 4 * index for index, place in enumerate(nibbles.places))
+    return (*_matrix(nibbles.words), nibbles.axis, places, nibbles.offset)
