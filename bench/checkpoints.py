@@ -7,34 +7,70 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shutil
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+from ml_dtypes import float8_e4m3fn
 from safetensors.numpy import save_file
 
 from bench.suite import SHAPES
 from bench.tokenizer import write_tokenizer
 from tmcy.backend.select import open_device
 from tmcy.checkpoint import read_config
-from tmcy.checkpoint.tensors import TensorSpec, tensor_specs
+from tmcy.checkpoint.layout import Layout
+from tmcy.checkpoint.tensors import TensorSpec
 
-_TENSORS_PER_FILE = 8
+_FILE_ELEMENTS = 1 << 28
+_POOL = 1 << 22
+_CONSTANTS = {
+    "scales": np.float16(0.008),
+    "qzeros": np.uint32(0x88888888).view(np.int32),
+    "weight_scale_inv": np.float32(2e-4),
+}
+"""With these, the codes of `_codes` stand for weights with a deviation of 0.02."""
+
+
+@cache
+def _codes(dtype: np.dtype) -> np.ndarray:
+    """A pool of words of eight nibbles around 8, or of FP8 codes."""
+    normal = np.random.default_rng(0).standard_normal(8 * _POOL, np.float32)
+    if dtype == np.uint8:
+        return (100 * normal).clip(-448, 448).astype(float8_e4m3fn)
+    nibbles = np.rint(8 + 2.5 * normal).clip(0, 15).astype(np.uint8)
+    return (nibbles[::2] | nibbles[1::2] << 4).view(np.int32)
+
+
+def _quantized_tensor(spec: TensorSpec, seed: int) -> np.ndarray | None:
+    """A tensor of an AWQ or block-FP8 module; None for a plain one."""
+    if (constant := _CONSTANTS.get(spec.name.rpartition(".")[2])) is not None:
+        return np.full(spec.shape, constant)
+    if spec.dtype is None:
+        return None
+    return np.resize(_codes(spec.dtype)[seed * 1009 % (_POOL // 2) :], spec.shape)
 
 
 def write_weights(directory: Path, device_kind: Literal["auto", "cuda", "cpu"]) -> None:
-    """Add to a config.json the weights that load_format="random" would draw on that device."""
+    """Add to a config.json weights from the distributions that load_format="random" uses."""
     config, device = read_config(directory), open_device(device_kind)
     files: dict[str, dict[int, TensorSpec]] = defaultdict(dict)
-    for seed, spec in enumerate(tensor_specs(config)):
-        files[f"model-{seed // _TENSORS_PER_FILE:05}.safetensors"][seed] = spec
+    elements = 0
+    for seed, spec in enumerate(Layout(config).specs().values()):
+        files[f"model-{elements // _FILE_ELEMENTS:05}.safetensors"][seed] = spec
+        elements += math.prod(spec.shape)
 
     def write(file: str) -> None:
         tensors = {}
         with device.activate():
             for seed, spec in files[file].items():
+                if (quantized := _quantized_tensor(spec, seed)) is not None:
+                    tensors[spec.name] = quantized
+                    continue
                 array = device.empty(spec.shape, config.shape.dtype)
                 device.fill_normal(array, mean=spec.mean, std=spec.std, seed=seed)
                 tensors[spec.name] = device.to_host(array)

@@ -1,4 +1,4 @@
-"""The least time in which an H100 could do a job with a dense 16-bit model.
+"""The least time in which an H100 could do a job with a dense model.
 
 Prefill is bound by arithmetic and decode by memory. Each decode step reads the weights once, and
 every running request's keys and values.
@@ -7,20 +7,28 @@ every running request's keys and values.
 from __future__ import annotations
 
 from bench.suite import Job
+from tmcy.backend.quantized import Fp8, Int4
 from tmcy.checkpoint import ModelConfig
 
-FLOPS = 790e12
+FLOPS = 790e12  # twice that for FP8 projections
 BYTES_PER_SECOND = 3.2e12
 
 
-def roofline(config: ModelConfig, job: Job) -> float:
+def roofline(config: ModelConfig, job: Job) -> float | None:
+    """None for a mixture of experts, where the weights that a step reads depend on the routing."""
+    if config.mixture:
+        return None
     shape, layers = config.shape, config.layers
+    format = config.quantization.encoding.format if config.quantization else None
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     body = layers * shape.hidden * (2 * queries + 2 * keys + 3 * shape.intermediate)
-    weight_bytes = 2 * (body + shape.vocab * shape.hidden)
-    cache_bytes_per_token = layers * 2 * keys * 2
+    bytes_per_weight = 0.5 + 2.5 / format.group if isinstance(format, Int4) else 1 if format else 2
+    weight_bytes = bytes_per_weight * body + 2 * shape.vocab * shape.hidden
+    head_bytes = shape.head_dim * shape.kv_bits // 8 + (4 if shape.kv_bits < 16 else 0)
+    cache_bytes_per_token = layers * 2 * shape.kv_heads * head_bytes
 
-    operations = sum(2 * body * prompt + 2 * layers * queries * prompt**2 for prompt, _ in job.requests)
+    projections = body if isinstance(format, Fp8) else 2 * body
+    operations = sum(projections * prompt + 2 * layers * queries * prompt**2 for prompt, _ in job.requests)
     steps = max(outputs for _, outputs in job.requests) - 1
     tokens_read = sum((outputs - 1) * (prompt + outputs / 2) for prompt, outputs in job.requests)
     return operations / FLOPS + (steps * weight_bytes + tokens_read * cache_bytes_per_token) / BYTES_PER_SECOND

@@ -3,6 +3,8 @@
 python -m bench.run                                  # three dense shapes, five jobs
 python -m bench.run llama-3.2-1b --jobs single batch32 --runs 1
 python -m bench.run Qwen/Qwen3-0.6B --transformers   # your own model, beside transformers
+python -m bench.run llama-3.1-8b-awq llama-3.1-8b-fp8 qwen3-30b-a3b-12l
+python -m bench.run qwen3-0.6b --jobs mixed --engine '{"quant_policy": 8}'   # saved as qwen3-0.6b+kv8
 
 The peers' times, the targets and the roofline are for one H100 80GB HBM3, whatever runs this.
 """
@@ -18,7 +20,9 @@ from bench.results import save
 from bench.roofline import roofline
 from bench.suite import DENSE_SHAPES, SHAPES, Job, Model, argument_parser, prepared, read_jobs, recorded
 from bench.timing import time_job, token_runner
-from tmcy.checkpoint import CheckpointError, ModelConfig, read_config
+from tmcy.checkpoint import CheckpointError, ModelConfig
+from tmcy.core.engine_config import parse_engine_config
+from tmcy.engine.weight_store import model_config
 
 _TIMES = ("seconds", "target", "turbomind", "vllm", "roofline", "transformers")
 _HEADINGS = ("tmcy", "target", "TurboMind", "vLLM", "roofline", "transformers", "tokens/s", "peer/tmcy")
@@ -46,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def measure(model: Model, jobs: dict[str, Job], arguments: argparse.Namespace) -> None:
     """Print and save each cell as soon as it is known."""
-    config = read_config(model.directory, dtype=model.settings.get("dtype", "auto"))
+    config = model_config(model.directory, parse_engine_config(model.settings))
     context = min(model.settings["session_len"], config.context_length)
     for name, job in list(jobs.items()):
         if (needed := max(map(sum, job.requests))) > context:
@@ -65,7 +69,8 @@ def measure(model: Model, jobs: dict[str, Job], arguments: argparse.Namespace) -
 
 
 def _references(model: str, name: str, job: Job, config: ModelConfig) -> dict[str, Any]:
-    references = {"roofline": round(roofline(config, job), 4)}
+    least = roofline(config, job)
+    references = {"roofline": least and round(least, 4)}
     if job == read_jobs().get(name) and model in recorded("peers"):
         references |= recorded("peers")[model][name] | {"target": recorded("targets")[model][name]}
     return references
@@ -94,7 +99,7 @@ def _columns(cell: dict[str, Any], job: Job) -> list[str]:
 
 
 def _line(model: str, job: str, columns: Sequence[str]) -> str:
-    return f"{model:<14} {job:<8}" + "".join(f" {column:>12}" for column in columns)
+    return f"{model:<18} {job:<8}" + "".join(f" {column:>12}" for column in columns)
 
 
 if __name__ == "__main__":

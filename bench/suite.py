@@ -93,12 +93,14 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def prepared(name: str, arguments: argparse.Namespace) -> Iterator[Model]:
     """One of `SHAPES` with random weights; any other name is a directory or a hub id."""
     settings = SETTINGS | {"device": arguments.device} | arguments.engine
+    kv_bits, quantization = settings.get("quant_policy"), settings.get("quantization")
+    variant = (f"+{quantization}" if quantization else "") + (f"+kv{kv_bits}" if kv_bits else "")
     if name not in SHAPES:
-        yield Model(Path(name).name, locate(name), settings)
+        yield Model(Path(name).name + variant, locate(name), settings)
         return
     with TemporaryDirectory(prefix="tmcy-bench-") as directory:
         shutil.copy(SHAPES[name], Path(directory, "config.json"))
-        yield Model(name, Path(directory), settings | {"load_format": "random"})
+        yield Model(name + variant, Path(directory), settings | {"load_format": "random"})
 
 
 def _count(text: str) -> int:

@@ -1,16 +1,22 @@
 """The benchmarks run, on the CPU and on a tiny shape, and their arithmetic is right. Nothing here is timed."""
 
 import json
+import math
 import shutil
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from bench import chart, features, host, run, suite
+from bench import chart, features, host, perplexity, run, suite
+from bench.checkpoints import write_weights
 from bench.roofline import roofline
 from bench.tokenizer import write_tokenizer
 from tests.support.checkpoints import tiny_config
-from tmcy.checkpoint import read_config
+from tests.support.oracle import log_softmax
+from tests.support.quantized import awq, block_fp8
+from tmcy.backend.select import open_device
+from tmcy.checkpoint import ModelWeights, read_config
 
 JOBS = {
     "single": {"requests": [[8, 6]]},
@@ -68,11 +74,38 @@ def test_the_host_is_measured(options, tmp_path):
     assert measured["step"]["steps"] > 0
 
 
+def test_a_quantised_variant_gets_results_of_its_own(options, tmp_path):
+    run.main([*options, '--engine={"quant_policy": 8, "cache_max_entry_count": 32}', "tiny", "--jobs", "single"])
+    assert figures(tmp_path / "tiny+kv8.json").keys() == {"single"}
+
+
+def test_perplexity_is_the_oracles_and_is_given_for_each_format(options, tmp_path, tiny_chat):
+    text = "The quick brown fox asks, and the lazy dog answers. " * 4
+    (tmp_path / "text.txt").write_text(text)
+    perplexity.main([*options, f"--model={tiny_chat.path}", str(tmp_path / "text.txt"), "--only", "int4", "kv4"])
+    measured = figures(tmp_path / f"perplexity-{tiny_chat.path.name}.json")
+    ids = Tokenizer.from_file(str(tiny_chat.path / "tokenizer.json")).encode(text).ids
+    expected = math.exp(-log_softmax(tiny_chat.logits(ids))[np.arange(len(ids) - 1), ids[1:]].mean())
+    assert measured["plain"]["perplexity"] == pytest.approx(expected, rel=1e-4)
+    assert 0 not in (measured["int4"]["change"], measured["kv4"]["change"])
+
+
+@pytest.mark.parametrize("scheme", [awq(), block_fp8()], ids=["awq", "fp8"])
+def test_a_written_quantised_checkpoint_loads_as_weights_of_the_usual_size(tmp_path, scheme):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(quantization_config=scheme)))
+    write_weights(tmp_path, "cpu")
+    cpu = open_device("cpu")
+    weights = ModelWeights(read_config(tmp_path), cpu, cpu.arena())
+    weights.load(tmp_path)
+    weights.process()
+    assert weights.layers[1].gate_up.weight.arrays[0].std() == pytest.approx(0.02, rel=0.05)
+
+
 def test_idle_time_is_what_no_kernel_covers():
     assert host.uncovered_share([(0, 4), (1, 2), (3, 5), (7, 10)]) == pytest.approx(0.2)
 
 
-@pytest.mark.parametrize("shape", suite.DENSE_SHAPES)
+@pytest.mark.parametrize("shape", [*suite.DENSE_SHAPES, "llama-3.1-8b-awq", "llama-3.1-8b-fp8"])
 def test_the_roofline_agrees_with_the_recorded_one(shape, tmp_path):
     shutil.copy(suite.SHAPES[shape], tmp_path / "config.json")
     for name, job in suite.read_jobs().items():

@@ -31,17 +31,19 @@ def test_head_dim_is_taken_as_given_and_derived_only_when_null(read):
     assert read(**sizes, without=["head_dim"]).shape.head_dim == 64
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe"])
 def test_omitted_fields_take_the_defaults_of_transformers(read, tmp_path, family):
     from transformers import AutoConfig
 
     omitted = ["head_dim", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"]
-    ours = read(family, num_attention_heads=32, hidden_size=2048, without=omitted)
+    sizes = {"num_attention_heads": 32, "hidden_size": 2048}
+    ours = read(family, **sizes, without=omitted)
     theirs = AutoConfig.from_pretrained(tmp_path)
     assert ours.shape.kv_heads == theirs.num_key_value_heads
     assert ours.shape.head_dim == (getattr(theirs, "head_dim", None) or 64)
     assert ours.context_length == theirs.max_position_embeddings
     assert (ours.norm_eps, ours.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+    assert ours.rope == read(family, rope_theta=theirs.rope_parameters["rope_theta"], **sizes, without=omitted).rope
     assert ours.windows == (getattr(theirs, "sliding_window", None) or 0,) * 2
 
 
@@ -131,10 +133,9 @@ def test_each_layer_gets_its_own_window(read, family, changes, windows):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM is not supported"),
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM is not supported"),
         ({"architectures": None, "model_type": "gpt2"}, "gpt2 is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),

@@ -103,7 +103,7 @@ def test_a_tied_model_saved_without_its_head_module_loads(cpu, make_checkpoint, 
         ({HEAD: None}, "lacks lm_head.weight"),
         ({KEYS: np.zeros((64, 128), np.float16)}, rf"{KEYS} .* shape \(64, 128\).*\(128, 128\)"),
         ({KEYS: np.zeros((128, 128), np.int8)}, f"{KEYS} .* is I8"),
-        ({KEYS.replace("weight", "bias"): np.zeros(128, np.float16)}, "k_proj.bias, for which the config has no place"),
+        ({KEYS.replace("weight", "bias"): np.ones(128, np.float16)}, "k_proj.bias, for which the config has no place"),
     ],
 )
 def test_an_unfit_tensor_is_refused_by_name_before_anything_is_written(cpu, tiny, tmp_path, changes, message):

@@ -1,16 +1,11 @@
-"""Every family and kind of RoPE, and a real model, against transformers.
-
-On the CPU logits agree within 1e-3. On the GPU they may be 1.5 times as far from float32 as
-transformers' own are in the same 16-bit type.
-"""
-
-import inspect
+"""Every family and kind of RoPE, and a real model, against transformers."""
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.against_transformers import assert_matches, forced_logits
 from tests.support.oracle import random_ids, to_numpy
 from tests.support.serving import SMALL, generate, open_engine
 from tmcy import GenerationConfig, TurboMind, pipeline
@@ -41,6 +36,14 @@ CASES = {
     "internlm2, biases": ("internlm2", {"bias": True}),
     "internlm3": ("internlm3", {**DYNAMIC, "max_position_embeddings": 128, **BF16}),
     "internlm3, biases": ("internlm3", {"qkv_bias": True, "bias": True}),
+    "mixtral": ("mixtral", {}),
+    "mixtral, window, bfloat16": ("mixtral", {"sliding_window": 64, **BF16}),
+    "qwen2_moe": ("qwen2_moe", {}),
+    "qwen2_moe, a dense layer, a window": (
+        "qwen2_moe",
+        {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 50, "norm_topk_prob": True},
+    ),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 40, "num_experts_per_tok": 8, "moe_intermediate_size": 64}),
 }
 
 # transformers has no InternLM. These Llamas get the same weights, since they come from the same seed.
@@ -50,33 +53,6 @@ EQUIVALENT_LLAMAS = {
     "internlm3": CASES["internlm3"][1],
     "internlm3, biases": {"attention_bias": True, "mlp_bias": True},
 }
-
-
-@torch.no_grad()
-def forced_logits(directory, dtype, prompt, tokens):
-    """The prompt in one pass and then token by token, as generation does it: dynamic RoPE can tell."""
-    model = AutoModelForCausalLM.from_pretrained(directory, dtype=getattr(torch, dtype))
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5.x
-    cache = {keyword: DynamicCache(config=model.config), "use_cache": True}
-    steps = [prompt, *([token] for token in tokens[:-1])]
-    rows = [model(torch.tensor([ids]), **cache).logits[0].float().numpy() for ids in steps]
-    return np.concatenate(rows)
-
-
-def assert_matches(engine, reference, prompt, new_tokens, device):
-    output = generate(engine, prompt, new_tokens, output_logits="all", ignore_eos=True)
-    logits = to_numpy(output.tensors["logits"])
-    exact = forced_logits(reference, "float32", prompt, output.token_ids)
-    assert logits.shape == exact.shape
-    assert output.token_ids == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
-    if device == "cpu":
-        assert np.abs(logits - exact).max() < 1e-3
-        return
-    rounded = forced_logits(reference, engine.model_config.shape.dtype.name, prompt, output.token_ids)
-    ours, theirs = (np.sqrt(np.mean((rows - exact) ** 2, axis=1)) for rows in (logits, rounded))
-    print(f"RMS distance from float32: ours {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
-    assert ours.mean() <= 1.5 * theirs.mean()
-    assert ours.max() <= 2 * theirs.max()  # a mean could hide one bad row
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests.support.oracle import Checkpoint
+from tests.support.quantized import encode
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -20,6 +21,16 @@ FAMILIES = {
     "qwen3": "Qwen3ForCausalLM",
     "internlm2": "InternLM2ForCausalLM",
     "internlm3": "InternLM3ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2_moe": "Qwen2MoeForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+
+_QWEN_MIXTURE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": _QWEN_MIXTURE | {"shared_expert_intermediate_size": 256},
+    "qwen3_moe": _QWEN_MIXTURE | {"norm_topk_prob": True},
 }
 
 TINY = {
@@ -55,19 +66,30 @@ Question: what is 12 + 345? Answer: 357. Yes or no? Größe, naïve, 你好, 世
 
 def tiny_config(family: str = "llama", **changes: Any) -> dict[str, Any]:
     """The content of a config.json."""
-    return {"architectures": [FAMILIES[family]], "model_type": family, **TINY, **changes}
+    return {"architectures": [FAMILIES[family]], "model_type": family, **TINY, **MIXTURES.get(family, {}), **changes}
 
 
 def write_checkpoint(
     directory: Path, family: str = "llama", *, seed: int = 0, shards: int = 1, tokenizer: bool = False, **changes: Any
 ) -> Checkpoint:
-    """Write a checkpoint whose config.json is `TINY` with `changes`. It has an EOS only with a tokenizer."""
+    """Write a checkpoint whose config.json is `TINY` with `changes`. It has an EOS only with a tokenizer.
+
+    With a `quantization_config` (see tests.support.quantized) the layers' matrices are stored that way,
+    and the result's `tensors` are their dequantised values.
+    """
     config = tiny_config(family, **changes)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "config.json").write_text(json.dumps(config, indent=2))
     dtype = bfloat16 if config["torch_dtype"] == "bfloat16" else config["torch_dtype"]
     tensors = {name: tensor.astype(dtype) for name, tensor in _llama_tensors(config, seed).items()}
-    save_tensors(directory, _as_internlm2(tensors, config) if family == "internlm2" else tensors, shards)
+    stored = _as_internlm2(tensors, config) if family == "internlm2" else dict(tensors)
+    if scheme := config.get("quantization_config"):
+        spared = ("gate.weight", *scheme.get("modules_to_not_convert", ()))  # routers too
+        for name in [name for name in stored if ".layers." in name and stored[name].ndim == 2]:
+            if not any(part in name for part in spared):
+                encoded, tensors[name] = encode(stored.pop(name), scheme)
+                stored = {name.removesuffix("weight") + suffix: tensor for suffix, tensor in encoded.items()} | stored
+    save_tensors(directory, stored, shards)
     if tokenizer:
         write_tokenizer(directory)
     return Checkpoint(directory, config, {name: tensor.astype(np.float32) for name, tensor in tensors.items()})
@@ -77,7 +99,7 @@ def save_tensors(directory: Path, tensors: dict[str, np.ndarray], shards: int = 
     files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
     weight_map = {name: files[i % shards] if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)}
     for file in set(weight_map.values()):
-        shard = {name: np.ascontiguousarray(tensors[name]) for name in tensors if weight_map[name] == file}
+        shard = {name: np.asarray(tensors[name], order="C") for name in tensors if weight_map[name] == file}
         save_file(shard, directory / file, {"format": "pt"})
     if shards > 1:
         (directory / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
@@ -109,7 +131,7 @@ def _llama_tensors(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
     head_dim = config["head_dim"] or hidden // heads
     queries, keys = heads * head_dim, config["num_key_value_heads"] * head_dim
     output_bias = config.get("attention_bias") or config.get("bias", family == "internlm2")
-    qkv_bias = config.get("qkv_bias") if family == "internlm3" else output_bias or family == "qwen2"
+    qkv_bias = config.get("qkv_bias") if family == "internlm3" else output_bias or family.startswith("qwen2")
     ffn_bias = config.get("bias" if family == "internlm3" else "mlp_bias")
     tensors = {}
 
@@ -121,6 +143,21 @@ def _llama_tensors(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
         if bias:
             tensors[f"{name}.bias"] = rng.normal(0, 0.3, outputs)
 
+    def ffn(name: str, size: int) -> None:
+        gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+        linear(f"{name}.{gate}", size, hidden, ffn_bias)
+        linear(f"{name}.{up}", size, hidden, ffn_bias)
+        linear(f"{name}.{down}", hidden, size, ffn_bias)
+
+    def mixture(name: str) -> None:
+        count = config.get("num_experts") or config["num_local_experts"]
+        linear(f"{name}.gate", count, hidden)
+        for expert in range(count):
+            ffn(f"{name}.experts.{expert}", config.get("moe_intermediate_size", width))
+        if family == "qwen2_moe":
+            ffn(f"{name}.shared_expert", config["shared_expert_intermediate_size"])
+            linear(f"{name}.shared_expert_gate", 1, hidden)
+
     tied = config["tie_word_embeddings"]
     linear("model.embed_tokens", config["vocab_size"], hidden, gain=2 if tied else 0.5 * hidden**0.5)
     for i in range(config["num_hidden_layers"]):
@@ -129,13 +166,14 @@ def _llama_tensors(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
         norm(f"{layer}.post_attention_layernorm", hidden)
         for name, outputs, gain in (("q", queries, 1.5), ("k", keys, 1.5), ("v", keys, 1)):
             linear(f"{layer}.self_attn.{name}_proj", outputs, hidden, qkv_bias, gain)
-        if family == "qwen3":
+        if family.startswith("qwen3"):
             norm(f"{layer}.self_attn.q_norm", head_dim)
             norm(f"{layer}.self_attn.k_norm", head_dim)
         linear(f"{layer}.self_attn.o_proj", hidden, queries, output_bias)
-        linear(f"{layer}.mlp.gate_proj", width, hidden, ffn_bias)
-        linear(f"{layer}.mlp.up_proj", width, hidden, ffn_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, width, ffn_bias)
+        if family in MIXTURES and i not in config.get("mlp_only_layers", ()):
+            mixture(f"{layer}.block_sparse_moe" if family == "mixtral" else f"{layer}.mlp")
+        else:
+            ffn(f"{layer}.mlp", width)
     norm("model.norm", hidden)
     if not tied:
         linear("lm_head", config["vocab_size"], hidden, gain=2)

@@ -38,11 +38,13 @@ class Checkpoint:
     Attributes:
         tensors: the weights in float32, under Llama's names. `dataclasses.replace` them to get the
             oracle of an updated model.
+        kv_bits: if not 16, keys and values are rounded to that many bits between their extremes.
     """
 
     path: Path
     config: dict[str, Any]
     tensors: dict[str, np.ndarray]
+    kv_bits: int = 16
 
     def hidden(self, ids: Sequence[int], embeddings: Mapping[int, np.ndarray] | None = None) -> np.ndarray:
         """The last hidden state of each position. `embeddings` replace rows, from each key onward."""
@@ -87,13 +89,19 @@ class Checkpoint:
             self.tensors[f"{name}.weight"] * x / np.sqrt((x**2).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
         )
 
+    def _cached(self, heads: np.ndarray) -> np.ndarray:
+        if self.kv_bits == 16:
+            return heads
+        low, step = heads.min(-1, keepdims=True), np.ptp(heads, -1, keepdims=True) / (2**self.kv_bits - 1)
+        return low + step * np.rint((heads - low) / step)
+
     def _attention(self, x: np.ndarray, name: str) -> np.ndarray:
         length, size = len(x), self.config["head_dim"]
         q, k, v = (self._linear(x, f"{name}.{part}_proj").reshape(length, -1, size).swapaxes(0, 1) for part in "qkv")
         turns = np.exp(1j * np.outer(np.arange(length), 10000.0 ** -(np.arange(0, size, 2) / size)))
         q, k = (((h[..., : size // 2] + 1j * h[..., size // 2 :]) * turns).astype("c8", "C") for h in (q, k))
-        k, v = (h.repeat(len(q) // len(h), axis=0) for h in (k, v))
-        scores = q.view(np.float32) @ k.view(np.float32).swapaxes(1, 2) / size**0.5
+        k, v = (self._cached(h.view(np.float32)).repeat(len(q) // len(h), axis=0) for h in (k, v))
+        scores = q.view(np.float32) @ k.swapaxes(1, 2) / size**0.5
         visible = np.tri(length) > np.tri(length, k=-(self.config.get("sliding_window") or length))
         weights = np.exp(log_softmax(np.where(visible, scores, -np.inf)))
         return self._linear((weights @ v).swapaxes(0, 1).reshape(length, -1), f"{name}.o_proj")

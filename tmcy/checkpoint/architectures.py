@@ -1,4 +1,4 @@
-"""What sets each model family apart. A new dense family is one more entry in `ARCHITECTURES`."""
+"""What sets each model family apart. A new family is one more entry in `ARCHITECTURES`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tmcy.checkpoint.fields import Fields
 
 @dataclass(frozen=True)
 class ModuleNames:
-    """Hugging Face's names, without ".weight" or ".bias". Those after `layer` are relative to it."""
+    """Hugging Face's names, without ".weight" or ".bias". Those after `layer` or `ffn` are inside it."""
 
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
@@ -23,8 +23,13 @@ class ModuleNames:
     k_norm: str = "self_attn.k_norm"
     output: str = "self_attn.o_proj"
     ffn_norm: str = "post_attention_layernorm"
-    gate_up: tuple[str, str] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
+    ffn: str = "mlp"
+    gate_up: tuple[str, str] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    router: str = "gate"
+    experts: str = "experts"
+    shared_expert: str = "shared_expert"
+    shared_gate: str = "shared_expert_gate"
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,10 @@ class Architecture:
     Attributes:
         name, model_type: as in config.json's `architectures` and `model_type`.
         qkv_bias, output_bias, ffn_bias: whether there is a bias, or the config's flag that says so.
-        windows: which layers have the config's `sliding_window`: "none", "all", or, if the config
-            sets `use_sliding_window`, the "upper" ones from `max_window_layers` on.
+        windows: which layers have the config's `sliding_window`: "none", "all", the "upper" ones from
+            `max_window_layers` on, or "alternate" ones below that.
+        window_switch: whether they have it only if the config sets `use_sliding_window`.
+        expert_width: for a mixture of experts, the config's field that gives an expert's width.
         defaults: what the family's own config class assumes for fields that config.json omits.
     """
 
@@ -46,7 +53,9 @@ class Architecture:
     output_bias: bool | str = False
     ffn_bias: bool | str = False
     qk_norm: bool = False
-    windows: Literal["none", "all", "upper"] = "none"
+    windows: Literal["none", "all", "upper", "alternate"] = "none"
+    window_switch: bool = False
+    expert_width: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -77,7 +86,9 @@ ARCHITECTURES = (
         windows="all",
         defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     ),
-    Architecture("Qwen2ForCausalLM", "qwen2", qkv_bias=True, windows="upper", defaults=_QWEN_DEFAULTS),
+    Architecture(
+        "Qwen2ForCausalLM", "qwen2", qkv_bias=True, windows="upper", window_switch=True, defaults=_QWEN_DEFAULTS
+    ),
     Architecture(
         "Qwen3ForCausalLM",
         "qwen3",
@@ -85,6 +96,7 @@ ARCHITECTURES = (
         output_bias="attention_bias",
         qk_norm=True,
         windows="upper",
+        window_switch=True,
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
     ),
     Architecture(
@@ -97,8 +109,9 @@ ARCHITECTURES = (
             qkv=("attention.wqkv",),
             output="attention.wo",
             ffn_norm="ffn_norm",
-            gate_up=("feed_forward.w1", "feed_forward.w3"),
-            down="feed_forward.w2",
+            ffn="feed_forward",
+            gate_up=("w1", "w3"),
+            down="w2",
         ),
         qkv_bias="bias",
         output_bias="bias",
@@ -111,6 +124,41 @@ ARCHITECTURES = (
         output_bias="bias",
         ffn_bias="bias",
         defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32},
+    ),
+    Architecture(
+        "MixtralForCausalLM",
+        "mixtral",
+        ModuleNames(ffn="block_sparse_moe", gate_up=("w1", "w3"), down="w2"),
+        windows="all",
+        expert_width="intermediate_size",
+        defaults={
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "norm_topk_prob": True,
+        },
+    ),
+    Architecture(
+        "Qwen2MoeForCausalLM",
+        "qwen2_moe",
+        qkv_bias="qkv_bias",
+        windows="alternate",
+        window_switch=True,
+        expert_width="moe_intermediate_size",
+        defaults=_QWEN_DEFAULTS
+        | {"num_key_value_heads": 16, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+    ),
+    Architecture(
+        "Qwen3MoeForCausalLM",
+        "qwen3_moe",
+        qkv_bias="attention_bias",
+        output_bias="attention_bias",
+        qk_norm=True,
+        windows="all",
+        window_switch=True,
+        expert_width="moe_intermediate_size",
+        defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 4},
     ),
 )
 

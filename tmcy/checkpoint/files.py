@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,36 +16,52 @@ from ml_dtypes import bfloat16
 
 from tmcy.checkpoint.fields import CheckpointError, Fields, read_json
 
-FLOAT_DTYPES = {
+FLOAT_DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
-"""The dtypes that weights may have, by their names in a header."""
+DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {"I32": np.dtype(np.int32), "F8_E4M3": np.dtype(np.uint8)}
+"""The dtypes that tensors may have, by their names in a header. FP8 is handled as its bits."""
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+@dataclass
+class _File:
+    path: Path
+
+    @cached_property
+    def content(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.path, np.uint8, mode="c"))
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
+    file: _File
     offset: int
     nbytes: int
     format: str
     shape: tuple[int, ...]
 
     @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
     def dtype(self) -> np.dtype:
-        return FLOAT_DTYPES[self.format]
+        return DTYPES[self.format]
 
     def mapped(self) -> np.ndarray:
-        """A read-only view of the file."""
-        return (
-            np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes))
-            .view(self.dtype)
-            .reshape(self.shape)
-        )
+        """A view that is read as it is needed. Writing to it does not change the file."""
+        return self._bytes().view(self.dtype).reshape(self.shape)
+
+    def is_zero(self) -> bool:
+        return not self._bytes().any()
+
+    def _bytes(self) -> np.ndarray:
+        return self.file.content[self.offset : self.offset + self.nbytes]
 
 
 def stored_tensors(directory: Path) -> dict[str, StoredTensor]:
@@ -95,7 +112,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         entries = json.loads(header)
         entries.pop("__metadata__", None)
-        tensors = {name: _tensor(name, entry, path, 8 + length) for name, entry in entries.items()}
+        owner = _File(path)
+        tensors = {name: _tensor(name, entry, owner, 8 + length) for name, entry in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{path} has a damaged header: {error}") from None
     end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
@@ -104,9 +122,9 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _tensor(name: str, entry: dict, path: Path, data_start: int) -> StoredTensor:
+def _tensor(name: str, entry: dict, file: _File, data_start: int) -> StoredTensor:
     begin, end = map(int, entry["data_offsets"])
-    tensor = StoredTensor(path, data_start + begin, end - begin, str(entry["dtype"]), tuple(map(int, entry["shape"])))
-    if begin < 0 or tensor.format in FLOAT_DTYPES and tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:
+    tensor = StoredTensor(file, data_start + begin, end - begin, str(entry["dtype"]), tuple(map(int, entry["shape"])))
+    if begin < 0 or tensor.format in DTYPES and tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:
         raise ValueError(f"the offsets of {name} do not fit its shape")
     return tensor

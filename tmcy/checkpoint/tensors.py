@@ -1,58 +1,97 @@
-"""The tensors that a config calls for, and which of them share an array."""
+"""A checkpoint's tensors, and the pieces of them that one rank holds.
+
+Every tensor describes a matrix [outputs, inputs] or its outputs alone, be it the weights, their
+codes, their scales or a bias. A rank holds a window of the outputs and a window of the inputs, and
+a tensor's axes say what that means for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tmcy.checkpoint.config import ModelConfig
+import numpy as np
+
+from tmcy.checkpoint.fields import CheckpointError
+
+
+class Window(NamedTuple):
+    """Elements [start, stop) of a dimension, followed by zeros up to `size`."""
+
+    start: int
+    stop: int
+    size: int
+
+    @staticmethod
+    def whole(size: int) -> Window:
+        return Window(0, size, size)
+
+    def times(self, factor: int) -> Window:
+        return Window(self.start * factor, self.stop * factor, self.size * factor)
+
+
+class Axis(NamedTuple):
+    """An axis with one element for every `step` outputs (dimension 0) or inputs (dimension 1)."""
+
+    dimension: int
+    step: int = 1
+
+
+OUTPUTS, INPUTS = Axis(0), Axis(1)
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One tensor of a checkpoint, and the normal distribution that a random checkpoint draws it from."""
+    """One tensor of a checkpoint.
+
+    Attributes:
+        axes: None stands for an axis of one element, which every rank holds.
+        dtype: what its elements must be, or None for any float. FP8 codes are uint8.
+        mean, std: of the normal distribution that random weights are drawn from.
+    """
 
     name: str
     shape: tuple[int, ...]
+    axes: tuple[Axis | None, ...]
+    dtype: np.dtype | None = None
     mean: float = 0.0
     std: float = 0.02
 
+    @staticmethod
+    def of(name: str, matrix: tuple[int, ...], *axes: Axis | None, dtype: type | None = None) -> TensorSpec:
+        shape = tuple(-(-matrix[axis.dimension] // axis.step) if axis else 1 for axis in axes)
+        return TensorSpec(name, shape, axes, None if dtype is None else np.dtype(dtype))
 
-def fused_tensors(config: ModelConfig) -> dict[str, list[TensorSpec]]:
-    """The model's arrays by role, such as "3.qkv.weight"; each stacks the rows of its tensors."""
-    shape, modules = config.shape, config.architecture.modules
-    arrays: dict[str, list[TensorSpec]] = {}
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Writers differ on axes of one element: a single scale may be (), (1,) or (1, 1)."""
+        return [n for n in shape if n != 1] == [n for n in self.shape if n != 1]
 
-    def norm(role: str, module: str, width: int) -> None:
-        arrays[f"{role}.weight"] = [TensorSpec(f"{module}.weight", (width,), mean=1.0, std=0.0)]
-
-    def linear(role: str, prefix: str, parts: Sequence[str], rows: Sequence[int], inputs: int, bias: bool) -> None:
-        sizes = {prefix + part: outputs for part, outputs in zip(parts, rows, strict=True)}
-        arrays[f"{role}.weight"] = [TensorSpec(f"{name}.weight", (outputs, inputs)) for name, outputs in sizes.items()]
-        if bias:
-            arrays[f"{role}.bias"] = [TensorSpec(f"{name}.bias", (outputs,)) for name, outputs in sizes.items()]
-
-    table = (shape.vocab, shape.hidden)
-    arrays["embedding.weight"] = [TensorSpec(f"{modules.embedding}.weight", table, std=0.02 if config.tied else 1.0)]
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    qkv_rows = [queries + 2 * keys] if config.architecture.interleaved else [queries, keys, keys]
-    for i in range(config.layers):
-        layer = f"{modules.layer}.{i}."
-        norm(f"{i}.attention_norm", layer + modules.attention_norm, shape.hidden)
-        linear(f"{i}.qkv", layer, modules.qkv, qkv_rows, shape.hidden, config.qkv_bias)
-        if config.architecture.qk_norm:
-            norm(f"{i}.q_norm", layer + modules.q_norm, shape.head_dim)
-            norm(f"{i}.k_norm", layer + modules.k_norm, shape.head_dim)
-        linear(f"{i}.output", layer, [modules.output], [shape.hidden], queries, config.output_bias)
-        norm(f"{i}.ffn_norm", layer + modules.ffn_norm, shape.hidden)
-        linear(f"{i}.gate_up", layer, modules.gate_up, [shape.intermediate] * 2, shape.hidden, config.ffn_bias)
-        linear(f"{i}.down", layer, [modules.down], [shape.hidden], shape.intermediate, config.ffn_bias)
-    norm("final_norm", modules.final_norm, shape.hidden)
-    if not config.tied:
-        arrays["head.weight"] = [TensorSpec(f"{modules.head}.weight", table)]
-    return arrays
+    def cut(self, *windows: Window) -> Piece:
+        slices, shape = [], []
+        for axis in self.axes:
+            (start, stop, size), step = (windows[axis.dimension], axis.step) if axis else (Window.whole(1), 1)
+            if start < stop and start % step:
+                raise CheckpointError(
+                    f"{self.name} has blocks or a group_size of {step}, which tensor parallelism would cut at {start}; "
+                    "use a smaller tp"
+                )
+            slices.append(slice(start // step, -(-stop // step)) if start < stop else slice(0, 0))
+            shape.append(-(-size // step))
+        return Piece(self, tuple(slices), tuple(shape))
 
 
-def tensor_specs(config: ModelConfig) -> list[TensorSpec]:
-    """Every tensor that a checkpoint must hold."""
-    return [spec for parts in fused_tensors(config).values() for spec in parts]
+@dataclass(frozen=True)
+class Piece:
+    """`tensor[slices]`, padded with zeros at the end of each axis to `shape`."""
+
+    spec: TensorSpec
+    slices: tuple[slice, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.slices)

@@ -10,10 +10,23 @@ import numpy as np
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
-from tmcy.checkpoint import ModelConfig, ModelWeights
+from tmcy.checkpoint import ModelConfig, ModelWeights, read_config
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.limits import size_text
+
+
+def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:
+    """The checkpoint's config, as the engine's settings change it."""
+    return read_config(
+        directory,
+        dtype=config.dtype,
+        hf_overrides=config.hf_overrides,
+        rope_scaling_factor=config.rope_scaling_factor,
+        quantization=config.quantization,
+        model_format=config.model_format,
+        kv_bits=config.quant_policy or 16,
+    )
 
 
 class WeightStore:
@@ -23,7 +36,15 @@ class WeightStore:
         version: 0 for the weights as they were first filled; each later change takes the next number.
     """
 
-    def __init__(self, directory: Path, model: ModelConfig, device: Device, config: TurbomindEngineConfig) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        model: ModelConfig,
+        device: Device,
+        config: TurbomindEngineConfig,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
         self._directory, self._device, self._config = directory, device, config
         self._versions = itertools.count(1)
         self._torn: set[str] = set()  # being written
@@ -33,7 +54,7 @@ class WeightStore:
         self._discarded = False
         self.arena = device.arena()
         try:
-            self.weights = self._allocate(model)
+            self.weights = self._allocate(model, rank, ranks)
             self._fill()
         except BaseException:
             self.close()
@@ -45,18 +66,19 @@ class WeightStore:
     def lend(self) -> TensorMap:
         """The storage, by name. Each unfilled tensor gets a NaN at its end, by which `take_back` sees a write."""
         for name in self.weights.unfilled():
-            if name not in self._lent:
+            if name in self.weights.named and name not in self._lent:
                 self._device.copy(np.array([np.nan], np.float32), out=self._last_element(name))
                 self._lent.append(name)
         self._finish()
-        return TensorMap(self.weights.named)
+        return TensorMap(self.weights.editable())
 
     def take_back(self) -> None:
-        """Accept the caller's edits, made on the current stream."""
+        """Accept the caller's edits, made on the current stream, and pack the quantised matrices."""
         probes = {name: self._device.to_host(self._last_element(name)).astype(np.float32) for name in self._lent}
         if written := [name for name, probe in probes.items() if not np.isnan(probe[0])]:
             self.weights.mark_filled(written)
             self._forget_lent(written)
+        self.weights.process()
         self._finish()
 
     def write(self, bucket: dict[str, Array]) -> None:
@@ -91,6 +113,7 @@ class WeightStore:
         self.resident = True
         if self._discarded:
             self._fill()
+            self.weights.process()
             self._discarded = False
 
     def close(self) -> None:
@@ -99,17 +122,18 @@ class WeightStore:
         finally:
             self.arena.close()
 
-    def _allocate(self, model: ModelConfig) -> ModelWeights:
+    def _allocate(self, model: ModelConfig, rank: int, ranks: int) -> ModelWeights:
         device = self._device
-        needed, free = ModelWeights.bytes_needed(model, device), device.free_bytes()
+        needed, free = ModelWeights.bytes_needed(model, device, ranks), device.free_bytes()
         shortage = MemoryError(
             f"the weights need {size_text(needed)}, and {device.name} has {size_text(free)} free; use a smaller "
-            "model, or free some memory (another engine can sleep, or take a lower cache_max_entry_count)"
+            "model or `quantization`, or free some memory (another engine can sleep, or take a lower "
+            "cache_max_entry_count)"
         )
         if needed > free:
             raise shortage
         try:
-            return ModelWeights(model, device, self.arena)
+            return ModelWeights(model, device, self.arena, rank, ranks)
         except MemoryError as error:
             raise shortage from error
 

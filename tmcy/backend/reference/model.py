@@ -70,10 +70,14 @@ class ReferenceModelOps(Queueing):
         self._shape = shape
 
     @queued
-    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array) -> None:
+    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
         slots, positions, _ = plan.tokens.T
         real = slots != PADDING
-        out[real] = table[history[slots[real], positions[real]]]
+        rows = history[slots[real], positions[real]].astype(np.int64) - first_id
+        if self._driver.strict and not np.all((rows + first_id >= 0) & (rows + first_id < self._shape.vocab)):
+            raise IndexError("a token of the step has no id in its history")
+        held = (rows >= 0) & (rows < len(table))
+        out[real] = np.where(held[:, None], table.take(rows, axis=0, mode="clip"), 0)
         out[~real] = np.nan
 
     @queued

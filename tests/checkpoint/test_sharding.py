@@ -1,0 +1,123 @@
+"""Each rank's weights. Added up, the ranks' layers must give what the whole model's do."""
+
+import numpy as np
+import pytest
+
+from tests.support.quantized import awq, block_fp8, compressed, gptq
+from tmcy.backend.layouts import StepPlan
+from tmcy.backend.reference.device import ReferenceDevice
+from tmcy.checkpoint import CheckpointError, ModelWeights, read_config
+
+TOKENS = 9
+PLAN = StepPlan(
+    tokens=np.array([[0, position, TOKENS] for position in range(TOKENS)]),
+    decode_work=np.zeros((0, 5), int),
+    prefill_work=np.array([[0, 0, 0, TOKENS]]),
+    blocks=np.array([0]),
+    samples=np.zeros((0, 4), int),
+)
+HEADS_OF_128 = {"head_dim": 128}
+
+CASES = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 1003}),
+    "tied, nine heads": ("qwen3", {"tie_word_embeddings": True, "num_attention_heads": 9, "num_key_value_heads": 3}),
+    "one KV head": ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1}),
+    "interleaved": ("internlm2", {"num_attention_heads": 6}),
+    "experts": ("qwen2_moe", {"moe_intermediate_size": 192}),
+    "214 groups": (
+        "llama",
+        {"quantization_config": awq(128), "intermediate_size": 27392, "hidden_size": 64, **HEADS_OF_128},
+    ),
+    "awq, interleaved": ("internlm2", {"quantization_config": awq(32), "num_attention_heads": 6}),
+    "gptq channel": ("llama", {"quantization_config": gptq(-1)}),
+    "gptq experts": ("mixtral", {"quantization_config": gptq(64)}),
+    "compressed": ("llama", {"quantization_config": compressed(group_size=64, symmetric=False)}),
+    "fp8 block": ("qwen3_moe", {"quantization_config": block_fp8(), "moe_intermediate_size": 320, **HEADS_OF_128}),
+    "fp8 channel": ("llama", {"quantization_config": compressed(type="float", num_bits=8, strategy="channel")}),
+}
+
+
+@pytest.fixture
+def cpu():
+    return ReferenceDevice(strict=True)
+
+
+def load(device, directory, rank=0, ranks=1):
+    weights = ModelWeights(read_config(directory), device, device.arena(), rank, ranks)
+    weights.load(directory)
+    weights.process()
+    return weights
+
+
+def terms(device, weights):
+    """What the first layer's attention, and its FFN, would add to a fixed residual stream."""
+    shape, layer = weights.shape, weights.layers[0]
+    ops = device.model_ops(shape, device.arena(), max_tokens=TOKENS, max_rows=1)
+    x = np.random.default_rng(0).standard_normal((TOKENS, shape.hidden), np.float32)
+    qkv, context, gated = (
+        device.empty((TOKENS, width), np.float32)
+        for width in (layer.qkv.weight.shape[0], shape.heads * shape.head_dim, shape.intermediate)
+    )
+    rotary = device.empty((TOKENS, shape.head_dim // 2, 2), np.float32)
+    cache = device.empty((1, shape.kv_heads, 2, device.page_size(shape)), np.float32)
+    attention, ffn = np.zeros_like(x), x.copy()
+    ops.rotary(PLAN, weights.rope, out=rotary)
+    ops.project(x, layer.qkv, norm=layer.attention_norm, out=qkv)
+    ops.attend(qkv, layer.attention, rotary, cache, PLAN, out=context)
+    ops.project(context, layer.output, out=attention)
+    if layer.experts:
+        ops.add_experts(ffn, layer.experts, PLAN, norm=layer.ffn_norm, replace=True)
+    else:
+        ops.gated_project(x, layer.gate_up, norm=layer.ffn_norm, out=gated)
+        ops.project(gated, layer.down, out=ffn)
+    return np.stack([attention, ffn])
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 7])
+@pytest.mark.parametrize("case", CASES)
+def test_the_ranks_add_up_to_the_whole_model(cpu, make_checkpoint, case, ranks):
+    family, changes = CASES[case]
+    directory = make_checkpoint(family, num_hidden_layers=1, **changes).path
+    whole, shards = load(cpu, directory), [load(cpu, directory, rank, ranks) for rank in range(ranks)]
+    assert len({shard.shape for shard in shards}) == 1
+    assert shards[0].shape.intermediate % 64 == shards[0].shape.expert_intermediate % 64 == 0
+    np.testing.assert_allclose(
+        sum(terms(cpu, shard) for shard in shards), terms(cpu, whole), atol=1e-4, equal_nan=False
+    )
+    for table in (lambda weights: weights.embedding), (lambda weights: weights.head.weight):
+        rows = np.concatenate([table(shard) for shard in shards])
+        np.testing.assert_array_equal(rows[: whole.shape.vocab], table(whole))
+        assert not rows[whole.shape.vocab :].any()
+
+
+def test_a_rank_takes_its_share_of_an_update(cpu, make_checkpoint):
+    older, newer = (make_checkpoint("qwen2", seed=seed) for seed in range(2))
+    for rank in range(4):
+        weights = load(cpu, older.path, rank, 4)
+        weights.update(newer.tensors)
+        for name, expected in load(cpu, newer.path, rank, 4).named.items():
+            np.testing.assert_array_equal(weights.named[name], expected, name)
+
+
+def test_a_rank_reads_and_holds_only_its_share(cpu, make_checkpoint, monkeypatch):
+    model, moved = make_checkpoint(torch_dtype="float32", intermediate_size=256), []
+    copy, read_files = cpu.copy, cpu.read_files
+    monkeypatch.setattr(cpu, "copy", lambda source, out: moved.append(source.nbytes) or copy(source, out=out))
+    monkeypatch.setattr(
+        cpu, "read_files", lambda runs: moved.extend(run.out.nbytes for run in runs) or read_files(runs)
+    )
+    needed = ModelWeights.bytes_needed(load(cpu, model.path, 1, 2).config, cpu, 2)
+    assert sum(moved) == needed == pytest.approx(sum(t.nbytes for t in model.tensors.values()) / 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "heads", "named"),
+    [
+        (gptq(32, desc_act=True), 4, "desc_act.* tp=4"),
+        (awq(128), 4, "o_proj.scales .* group_size of 128.* smaller tp"),
+        (gptq(-1), 6, "o_proj has a group_size that its heads cannot be padded under"),
+    ],
+)
+def test_what_cannot_be_cut_is_refused(cpu, make_checkpoint, scheme, heads, named):
+    with pytest.raises(CheckpointError, match=named):
+        load(cpu, make_checkpoint(quantization_config=scheme, num_attention_heads=heads).path, 1, 4)

@@ -1,0 +1,45 @@
+"""Comparing an engine's logits with those of transformers.
+
+On the CPU they agree within 1e-3. On the GPU they may be 1.5 times as far from float32 as
+transformers' own are in the same 16-bit type.
+"""
+
+import inspect
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from tests.support.oracle import to_numpy
+from tests.support.serving import generate
+
+
+@torch.no_grad()
+def forced_logits(directory, dtype, prompt, tokens):
+    """The prompt in one pass and then token by token, as generation does it: dynamic RoPE can tell."""
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=getattr(torch, dtype))
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5.x
+    cache = {keyword: DynamicCache(config=model.config), "use_cache": True}
+    steps = [prompt, *([token] for token in tokens[:-1])]
+    rows = [model(torch.tensor([ids]), **cache).logits[0].float().numpy() for ids in steps]
+    return np.concatenate(rows)
+
+
+def assert_matches(engine, reference, prompt, new_tokens, device):
+    output = generate(engine, prompt, new_tokens, output_logits="all", ignore_eos=True)
+    logits = to_numpy(output.tensors["logits"])
+    exact = forced_logits(reference, "float32", prompt, output.token_ids)
+    assert logits.shape == exact.shape
+    assert output.token_ids == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
+    if device == "cpu":
+        assert np.abs(logits - exact).max() < 1e-3
+        return
+    rounded = forced_logits(reference, engine.model_config.shape.dtype.name, prompt, output.token_ids)
+    ours, theirs = (np.sqrt(np.mean((rows - exact) ** 2, axis=1)) for rows in (logits, rounded))
+    print(f"RMS distance from float32: ours {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
+    if engine.model_config.mixture:  # where router logits nearly tie, rounding rightly picks another expert
+        assert np.median(ours) <= 1.5 * np.median(theirs)
+        assert np.mean(ours > 4 * np.median(theirs)) <= np.mean(theirs > 4 * np.median(theirs)) + 0.05
+        return
+    assert ours.mean() <= 1.5 * theirs.mean()
+    assert ours.max() <= 2 * theirs.max()  # a mean could hide one bad row

@@ -1,0 +1,53 @@
+"""Brings pieces of tensors to the device, from files, from arrays or from a random generator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tmcy.backend.interface import Device, Extent
+from tmcy.backend.layouts import Array
+from tmcy.checkpoint.files import StoredTensor
+from tmcy.checkpoint.tensors import Piece
+
+
+class Seed(NamedTuple):
+    """Stands for a tensor of random numbers."""
+
+    value: int
+
+
+Origin = StoredTensor | Seed | Array
+"""A whole tensor. An array is on the host or on the device."""
+
+
+def fill(device: Device, writes: Iterable[tuple[Piece, Origin, Array]]) -> None:
+    """Write each piece to its contiguous array. What is a plain run of bytes in a file goes in one bulk read."""
+    extents = []
+    for piece, origin, out in writes:
+        if isinstance(origin, Seed):
+            device.fill_normal(out, mean=piece.spec.mean, std=piece.spec.std, seed=origin.value)
+        elif not isinstance(origin, StoredTensor):
+            _copy(device, origin.reshape(piece.spec.shape)[piece.slices], out)
+        elif origin.dtype == out.dtype and piece.real_shape == piece.shape and piece.shape[1:] == piece.spec.shape[1:]:
+            skipped = piece.slices[0].start * math.prod(piece.shape[1:]) * origin.dtype.itemsize
+            extents.append(Extent(origin.path, origin.offset + skipped, out))
+        else:
+            _copy(device, origin.mapped().reshape(piece.spec.shape)[piece.slices], out)
+    if extents:
+        device.read_files(extents)
+
+
+def on_host(device: Device, tensor: StoredTensor | Array) -> np.ndarray:
+    if isinstance(tensor, StoredTensor):
+        return tensor.mapped()
+    return tensor if isinstance(tensor, np.ndarray) else device.to_host(tensor)
+
+
+def _copy(device: Device, source: Array, out: Array) -> None:
+    if source.shape != out.shape:
+        device.copy(np.zeros(out.shape, out.dtype), out=out)
+    device.copy(source, out=out[tuple(map(slice, source.shape))])
