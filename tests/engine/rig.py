@@ -17,6 +17,7 @@ from tests.support.oracle import Checkpoint
 from tests.support.serving import open_engine
 from tmcy import ScheduleMetrics, TurboMind
 from tmcy.backend.select import open_device
+from tmcy.engine.executor import ModelExecutor
 from tmcy.runtime.driver import Driver
 
 DEADLINE = 60.0
@@ -47,15 +48,25 @@ def assert_idle(engine: TurboMind) -> None:
     assert snapshot.total_seqs == snapshot.idle_sessions
 
 
+def executor(engine: TurboMind, index: int = 0) -> ModelExecutor:
+    return engine._node.engines[index]._executor
+
+
+def has_job(engine: TurboMind) -> bool:
+    """Whether a call on another thread waits for the step loop."""
+    return bool(engine._node.leaders[0]._jobs)
+
+
 @contextmanager
 def together(engine: TurboMind) -> Iterator[None]:
     """What is submitted inside reaches the scheduler at once, on leaving."""
-    queue = engine._serving.gateway.queue
-    queue.hold(True)
+    for queue in engine._node.gateway.queues:
+        queue.hold(True)
     try:
         yield
     finally:
-        queue.hold(False)
+        for queue in engine._node.gateway.queues:
+            queue.hold(False)
 
 
 class Spy(Driver):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.rig import DEADLINE, spied, together, until
+from tests.engine.rig import DEADLINE, executor, has_job, spied, together, until
 from tests.support.serving import generate, submit
 from tmcy import BatchOp, GenerationConfig, Status
 from tmcy.text.grammar import GrammarCompiler
@@ -63,7 +63,7 @@ def test_a_failure_while_an_update_waits_reaches_the_updater(watched, tiny):
             output = submit(engine, [1, 2], 100)
             spy.step(1)
             update = pool.submit(engine.update_weights, tiny.tensors)
-            until(lambda: engine._serving.engine._jobs)
+            until(lambda: has_job(engine))
         with pytest.raises(RuntimeError, match="fell off the bus"):
             update.result(DEADLINE)
     assert output.wait(DEADLINE) == Status.FAIL
@@ -71,9 +71,7 @@ def test_a_failure_while_an_update_waits_reaches_the_updater(watched, tiny):
 
 def test_a_failure_while_capturing_is_reported_and_a_new_engine_works(tiny, device, monkeypatch):
     with spied(tiny, device) as (engine, _):
-        monkeypatch.setattr(
-            engine._serving.engine._executor.model.decoder, "run", lambda op, *_: 1 / (op != BatchOp.FORWARD)
-        )
+        monkeypatch.setattr(executor(engine).model.decoder, "run", lambda op, *_: 1 / (op != BatchOp.FORWARD))
         output = submit(engine, [1, 2])
         assert output.wait(DEADLINE) == Status.FAIL and "ZeroDivisionError" in output.error
     with spied(tiny, device) as (engine, _):

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 
-from tests.engine.rig import DEADLINE, until
+from tests.engine.rig import DEADLINE, executor, until
 from tests.support.serving import SMALL, finished, generate, open_engine, submit
 from tmcy import GenerationConfig, Status, TensorMap, TurboMind
 
@@ -92,7 +92,7 @@ def test_closing_ends_every_thread_and_frees_pinned_buffers_without_the_collecto
     try:
         with open_engine(tiny, device) as engine:
             finished(engine.create_request().forward([1], GenerationConfig(max_new_tokens=3), callback=lambda: None))
-            pinned = weakref.ref(engine._serving.engine._executor.model.generation.sampling.logprobs[0].host)
+            pinned = weakref.ref(executor(engine).model.generation.sampling.logprobs[0].host)
         until(lambda: engine_threads() <= before)
         assert pinned() is None and not any(engine.memory_usage().values())
     finally:

@@ -166,7 +166,7 @@ def test_a_thousand_cancellations_at_every_stage_leak_nothing(tiny, device):
             assert_idle(engine)
         assert stages == {(False, False), (True, False), (True, True)}
         tiny.assert_greedy(PROMPT, generate(engine, PROMPT).token_ids, device)
-        until(lambda: not engine._serving.gateway._live)
+        until(lambda: not engine._node.gateway._live)
 
 
 def test_dropping_the_iterator_or_cancelling_the_task_cancels_the_request(watched):

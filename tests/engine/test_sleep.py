@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from tests.engine.rig import DEADLINE, assert_idle, metrics, open_on, together, until
+from tests.engine.rig import DEADLINE, assert_idle, has_job, metrics, open_on, together, until
 from tests.support.oracle import random_ids, to_numpy
 from tests.support.serving import array_module, generate, open_engine, submit
 from tmcy import Status
@@ -82,7 +82,7 @@ def test_sleeping_under_load_aborts_each_stream_and_refuses_newcomers(watched, t
         for thread in threads:
             thread.start()
         until(lambda: submit(engine, PROMPT).status == Status.INACTIVE)
-        until(lambda: engine._serving.engine._jobs)  # the sleeper has cancelled them, and waits for the loop
+        until(lambda: has_job(engine))  # the sleeper has cancelled them, and waits for the loop
     for thread in threads:
         thread.join(DEADLINE)
     assert [output.finish_reason for output in outputs] == ["abort"] * 8

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.engine.rig import DEADLINE, ROOT, Redirected, assert_idle, metrics, open_on, spied, together, until
+from tests.engine.rig import DEADLINE, ROOT, Redirected, assert_idle, executor, metrics, open_on, spied, together, until
 from tests.support.oracle import random_ids
 from tests.support.serving import finished, generate, open_engine, submit
 from tmcy.backend.reference.device import ReferenceDevice
@@ -104,7 +104,7 @@ def test_the_host_waits_only_for_downloads(tiny_chat, device, async_):
         outputs = [submit(engine, random_ids(n), 6, ignore_eos=True, **options) for n, options in WORKLOADS.values()]
         for output in outputs:
             finished(output)
-        steps, (_, _, download) = metrics(engine).steps, engine._serving.engine._executor._streams
+        steps, (_, _, download) = metrics(engine).steps, executor(engine)._streams
         assert [stream for method, stream in spy.calls if method == "synchronize"] == [download.ptr] * steps
 
 
@@ -114,7 +114,7 @@ def test_two_steps_are_submitted_while_the_compute_stream_stands_still(tiny_chat
     length, options = WORKLOADS[workload]
     with spied(tiny_chat, device, max_prefill_token_num=1024, enable_prefix_caching=False) as (engine, spy):
         generate(engine, random_ids(length), 4, ignore_eos=True, **options)  # loading a kernel may wait for the device
-        compute, opened, passed = engine._serving.engine._executor.compute_stream, threading.Event(), []
+        compute, opened, passed = executor(engine).compute_stream, threading.Event(), []
         with together(engine):
             output = submit(engine, random_ids(length), 4, ignore_eos=True, **options)
             with engine.device.activate(compute):

@@ -17,6 +17,7 @@ class Status(IntEnum):
     TOO_LONG = 6  # the input does not fit the context
     FINISH = 7  # a stop token, or the length limit
     CANCEL = 8
+    NO_QUEUE = 10  # it was submitted on a dummy node
     OUT_OF_MEMORY = 11  # no room for the request's own tensors
 
 

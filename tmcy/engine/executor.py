@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, PLAN, SLOTS
 from tmcy.core.mirror import Mirror
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.gateway import Gateway
 from tmcy.engine.ledger import Ledger
 from tmcy.engine.limits import Limits
-from tmcy.engine.request import Work
-from tmcy.generation.keys import FEATURES, GUIDED_ROWS, NEWCOMERS, Features, Grammars, Newcomer
+from tmcy.engine.lockstep import Groups
+from tmcy.engine.request import Request, Work
+from tmcy.generation.keys import FAILED_SLOTS, FEATURES, GUIDED_ROWS, NEWCOMERS, Features, Grammars, Newcomer
 from tmcy.generation.recipe import MAX_RECIPE_BYTES
 from tmcy.models.keys import CHUNKS, EMBEDDINGS, TAPS, Chunk
 from tmcy.models.language_model import LanguageModel
@@ -30,6 +30,14 @@ from tmcy.runtime.planner import Planner
 
 _SPARE_STAGING = 1 << 20
 """Bytes of newcomers' state that one step can upload, beyond those of the largest request."""
+
+
+class Source(Protocol):
+    """Where newcomers and interruptions come from: see `Engine`."""
+
+    def take(self, count: int, nbytes: int) -> list[Request]: ...
+
+    def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]: ...
 
 
 class Launch(NamedTuple):
@@ -50,16 +58,19 @@ class ModelExecutor:
     """Owns the model, the streams, the phases and the graphs, and answers the calls of `StepLoop`.
 
     They come on the engine's thread, with the compute stream current.
-
-    Attributes:
-        weight_version: what newcomers are told. It changes only while there is no request.
     """
 
     def __init__(
-        self, gateway: Gateway, weights: ModelWeights, device: Device, arena: Arena, grammars: Grammars, limits: Limits
+        self,
+        source: Source,
+        weights: ModelWeights,
+        device: Device,
+        arena: Arena,
+        grammars: Grammars,
+        limits: Limits,
+        groups: Groups,
     ) -> None:
-        self._gateway, self._device, self._rope = gateway, device, weights.rope
-        self.weight_version = 0
+        self._source, self._device, self._rope = source, device, weights.rope
         self.model = LanguageModel(
             weights,
             device,
@@ -69,6 +80,8 @@ class ModelExecutor:
             max_batch_size=limits.max_batch_size,
             session_len=limits.session_len,
             phases=limits.phases,
+            tp_group=groups.control,
+            data_group=groups.data,
         )
         split = self.model.split_policy
         self.table = BatchTable(limits.max_batch_size)
@@ -82,10 +95,9 @@ class ModelExecutor:
         """ADD as many waiting requests as there is room for. This never gives up the GIL."""
         copy = self.phases[phase].uploads
         newcomers, embeddings, taps = [], {}, {}
-        for request in self._gateway.take(self.table.vacancies, copy.room):
+        for request in self._source.take(self.table.vacancies, copy.room):
             ledger, work = request.ledger, request.work
             assert work is not None
-            ledger.weight_version = self.weight_version
             slot = self._seat(ledger, work)
             newcomers.append(Newcomer(slot, work.prompt.ids, work.prompt.device_ids, work.recipe, work.guide))
             if work.prompt.embeddings:
@@ -94,6 +106,9 @@ class ModelExecutor:
                 taps[slot] = ledger.taps
         env = TensorMap({COPY: copy, NEWCOMERS: newcomers, EMBEDDINGS: embeddings, TAPS: taps})
         self.model.run(BatchOp.ADD, phase, env)
+
+    def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        return self._source.agree(endings)
 
     def capture(self, phase: int, launch: tuple) -> int:
         self._graphs.append(self._device.capture(partial(self.launch, phase, launch, ())))
@@ -112,18 +127,30 @@ class ModelExecutor:
             self.model.forward_generation(phase, env)
             self.model.run(BatchOp.UNPREP, phase, env)
 
-    def constrain(self, phase: int, rows: list[tuple[int, int]]) -> None:
-        self.model.run(BatchOp.SETUP, phase, TensorMap({COPY: self.phases[phase].uploads, GUIDED_ROWS: rows}))
+    def constrain(self, phase: int, rows: list[tuple[int, int]]) -> list[int]:
+        env = TensorMap({COPY: self.phases[phase].uploads, GUIDED_ROWS: rows})
+        self.model.run(BatchOp.SETUP, phase, env)
+        return env[FAILED_SLOTS]
 
     def release(self, slots: list[int]) -> None:
         self.model.run(BatchOp.DEL, -1, TensorMap({SLOTS: slots}))
 
-    def drain(self) -> None:
-        """Wait for all three streams. Only a loop that has failed leaves work on them."""
-        event = self._device.event()
-        for stream in self._streams:
-            self._device.driver.record(event.ptr, stream.ptr)
-            self._device.driver.synchronize(event.ptr)
+    def abort(self) -> None:
+        """From any thread: stop the device waiting for other ranks."""
+        if self.model.collectives:
+            self.model.collectives.abort()
+
+    def close(self) -> None:
+        """Wait for the streams, on which only a loop that has failed leaves work, and drop the graphs."""
+        try:
+            event = self._device.event()
+            for stream in self._streams:
+                self._device.driver.record(event.ptr, stream.ptr)
+                self._device.driver.synchronize(event.ptr)
+        finally:
+            self._graphs.clear()
+        if self.model.collectives:
+            self.model.collectives.close()
 
     def _seat(self, ledger: Ledger, work: Work) -> int:
         prompt, recipe = work.prompt, work.recipe

@@ -24,21 +24,22 @@ _CALLBACK_GRACE = 2.0
 class Gateway:
     """Owns every request from submission to its end, and tells callers of its progress.
 
-    Requests go in through `queue` and news comes back through `signals`, both by ticket, so that the
-    step loop needs no GIL for either. The Gateway's thread wakes the readers and hands callbacks on.
+    Requests go in through `queues`, one for each replica, and news comes back through `signals`. Both
+    carry tickets, so that a step loop needs no GIL. The Gateway's thread wakes readers and hands callbacks on.
 
     Attributes:
         on_end: called on that thread for each request that has ended.
     """
 
-    def __init__(self, ffi_ctx_factory: Callable[[], object] | None) -> None:
-        self.queue = RequestQueue(MAX_WAITING)
+    def __init__(self, replicas: int, ffi_ctx_factory: Callable[[], object] | None) -> None:
+        self.queues = [RequestQueue(MAX_WAITING) for _ in range(replicas)]
         self.signals = SignalQueue()
         self.tickets = itertools.count()
         self.on_end: Callable[[Request], None] = lambda request: None
         self._callbacks = CallbackRunner(ffi_ctx_factory)
         self._lock = threading.RLock()
         self._live: dict[int, Request] = {}
+        self._loads: list[set[int]] = [set() for _ in range(replicas)]
         self._refusal: tuple[Status, str] | None = None
         self._final = self._closed = False
         self._thread = threading.Thread(target=self._serve, name="tmcy-gateway", daemon=True)
@@ -49,14 +50,22 @@ class Gateway:
         if refusal := self._refusal:
             raise Refusal(*refusal)
 
+    def load(self, replica: int) -> int:
+        """How many of its requests have yet to end."""
+        return len(self._loads[replica])
+
     def submit(self, request: Request, *, ready: bool) -> None:
-        """Queue a request. One that is not `ready` waits for `queue.promote`. Raises Refusal."""
+        """Queue a request. One that is not `ready` waits for `promote`. Raises Refusal."""
         assert request.work is not None
         with self._lock:
             self.check_open()
             self._live[request.ticket] = request
-            if not self.queue.push(request.ticket, request.work.staged_bytes, ready=ready):
-                raise Refusal(Status.BUSY, f"{self.queue.capacity} requests are already waiting, which is the limit")
+            self._loads[request.replica].add(request.ticket)
+            if not self.queues[request.replica].push(request.ticket, request.work.staged_bytes, ready=ready):
+                raise Refusal(Status.BUSY, f"{MAX_WAITING} requests are already waiting, which is the limit")
+
+    def promote(self, request: Request) -> None:
+        self.queues[request.replica].promote(request.ticket)
 
     def refuse(self, request: Request, refusal: Refusal) -> None:
         """End a request that was never queued."""
@@ -74,24 +83,24 @@ class Gateway:
 
     def withdraw(self, request: Request, refusal: Refusal) -> None:
         """End a request whose preparation has failed."""
-        if self.queue.remove(request.ticket):
+        if self._unqueue(request):
             self._end(request, (refusal.status, str(refusal)))
 
     def abandon(self, request: Request, refusal: Refusal) -> None:
         """End a request whose submission was cut short at an unknown point."""
-        if request.ticket not in self._live or self.queue.remove(request.ticket):
+        if request.ticket not in self._live or self._unqueue(request):
             self.refuse(request, refusal)
         else:
             self.cancel(request.ticket)
 
-    def take(self, count: int, nbytes: int) -> list[Request]:
+    def take(self, replica: int, count: int, nbytes: int) -> list[Request]:
         """For the engine: see `RequestQueue.take`."""
-        return [self._live[ticket] for ticket in self.queue.take(count, nbytes)]
+        return [self._live[ticket] for ticket in self.queues[replica].take(count, nbytes)]
 
     def cancel(self, ticket: int) -> None:
         if request := self._live.get(ticket):
             request.ledger.progress.interrupt(Ending.CANCELLED)
-            if self.queue.remove(ticket):
+            if self._unqueue(request):
                 self._end(request, None)
 
     def cancel_all(self) -> None:
@@ -110,17 +119,19 @@ class Gateway:
             if not self._final:
                 self._refusal = None
 
-    def fail_all(self, message: str) -> list[Request]:
-        """End and return every request, now that the step loop has stopped for good."""
+    def fail_all(self, replica: int, message: str) -> list[Request]:
+        """Fail and return every request, now that this replica's step loop has stopped for good."""
         with self._lock:
             self.set_refusal(Status.FAIL, message, final=True)
             requests = list(self._live.copy().values())
             for request in requests:
-                self.queue.remove(request.ticket)
-                if not request.ledger.progress.ending:
+                if request.ledger.progress.ending:  # the loop may have stopped before it could say so
+                    if request.replica == replica:
+                        self.signals.post_end(request.ticket)
+                elif self._unqueue(request) or request.replica == replica:
                     self._end(request, (Status.FAIL, message))
-                else:  # the loop may have stopped before it could say so
-                    self.signals.post_end(request.ticket)
+                else:
+                    request.ledger.fail(message)
         return requests
 
     def close(self) -> None:
@@ -132,6 +143,9 @@ class Gateway:
         self.signals.close()
         self._thread.join()
         self._callbacks.close(_CALLBACK_GRACE)
+
+    def _unqueue(self, request: Request) -> bool:
+        return bool(self.queues) and self.queues[request.replica].remove(request.ticket)
 
     def _end(self, request: Request, failure: tuple[Status, str] | None) -> None:
         """End a request that the step loop does not hold: with a failure, or else as cancelled."""
@@ -148,6 +162,8 @@ class Gateway:
         ended = [request for ticket in ended_tickets if (request := self._live.pop(ticket, None))]
         advanced = [request for ticket in dict.fromkeys(advanced_tickets) if (request := self._live.get(ticket))]
         for request in ended:
+            if self._loads:
+                self._loads[request.replica].discard(request.ticket)
             self.on_end(request)
         by_loop = defaultdict(list)
         for request in advanced + ended:

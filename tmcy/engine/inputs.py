@@ -30,7 +30,7 @@ class CallerArrays:
         self._shape = shape
         self._used = False
         self._sources: list[object] = []  # another library's allocator knows nothing of our copies
-        self._unchecked_ids: Array | None = None
+        self._device_ids: Array | None = None
 
     def read_prompt(self, input_ids: object, embeddings: object, ranges: object) -> Prompt:
         if isinstance(input_ids, list) or not self._device.holds(input_ids):
@@ -74,8 +74,12 @@ class CallerArrays:
     def wait(self) -> None:
         """Block until the caller's stream has reached the mark, then check the ids that are on the device."""
         self._device.driver.synchronize(self._event.ptr)
-        if self._unchecked_ids is not None:
-            check_range(*self._device.extremes(self._unchecked_ids), self._shape.vocab)
+        if self._device_ids is not None:
+            check_range(*self._device.extremes(self._device_ids), self._shape.vocab)
+
+    def download_ids(self) -> np.ndarray | None:
+        """After `wait`, the ids that came on the device, if any did."""
+        return None if self._device_ids is None else self._device.to_host(self._device_ids)
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         self._used = True
@@ -100,7 +104,7 @@ class CallerArrays:
     def _read_device_ids(self, source: object) -> Array:
         ids = self._adopt("input_ids", source)
         check_layout(ids)
-        ids = self._unchecked_ids = self._copy(ids, ids.dtype)  # narrowing first would hide an id like 2**32
+        ids = self._device_ids = self._copy(ids, ids.dtype)  # narrowing first would hide an id like 2**32
         return ids if ids.dtype == np.int32 else self._copy(ids, np.dtype(np.int32))
 
     def _read_embeddings(self, source: object, ranges: object, length: int) -> list[Span]:

@@ -11,15 +11,17 @@ from typing import Any
 from tmcy.backend.interface import Device
 from tmcy.checkpoint import ModelConfig
 from tmcy.core import checks
+from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Refusal, Status
-from tmcy.engine.engine import Engine
 from tmcy.engine.gateway import Gateway
 from tmcy.engine.inputs import CallerArrays
+from tmcy.engine.leader import Leader
 from tmcy.engine.ledger import Ledger
 from tmcy.engine.output import RequestOutput
 from tmcy.engine.preparer import Preparer
+from tmcy.engine.prompt import Prompt
 from tmcy.engine.request import Request, Work
 from tmcy.engine.sessions import Sessions
 from tmcy.generation.keys import Grammars, Guide
@@ -40,23 +42,24 @@ class Intake:
     def __init__(
         self,
         gateway: Gateway,
-        engine: Engine,
+        replicas: Sequence[Leader],
         device: Device,
         model: ModelConfig,
         grammars: Grammars,
-        *,
-        share_prefixes: bool,
+        config: TurbomindEngineConfig,
     ) -> None:
-        self.sessions = Sessions(share_prefixes=share_prefixes, forget=engine.forget)
-        self._gateway, self._engine, self._device, self._model, self._grammars = (
-            gateway,
-            engine,
-            device,
-            model,
-            grammars,
+        """`device` is the first rank's."""
+        self.sessions = Sessions(
+            share_prefixes=config.enable_prefix_caching, forget=lambda replica, space: replicas[replica].forget(space)
         )
-        with device.activate():
-            self._stream = device.stream()
+        self._gateway, self._replicas, self._model, self._grammars = gateway, replicas, model, grammars
+        self._devices = [replica.device for replica in replicas] or [device]
+        self._gpus = list(config.devices or range(config.tp * len(replicas)))[:: config.tp]
+        self._has_followers = config.tp > 1
+        self._streams = []
+        for each in self._devices:
+            with each.activate():
+                self._streams.append(each.stream())
         self._waiter = Preparer("tmcy-inputs")
         self._compiler = Preparer("tmcy-grammars")
         gateway.on_end = self._settle
@@ -73,8 +76,9 @@ class Intake:
     ) -> RequestOutput:
         """`inputs` are the ids, the embeddings and their ranges."""
         ledger = Ledger(next(self._gateway.tickets))
-        output = RequestOutput(ledger, self._device, self._gateway.cancel)
-        request = Request(ledger, output.state, owner, callback, streaming)
+        replica = self._route(session, inputs) if len(self._replicas) > 1 else 0
+        output = RequestOutput(ledger, self._devices[replica], self._gateway.cancel)
+        request = Request(ledger, output.state, owner, callback, streaming, replica)
         if streaming:
             ledger.progress.watch()
         try:
@@ -96,13 +100,24 @@ class Intake:
 
     def end_session(self, session_id: int) -> Status:
         status = self.sessions.end(session_id)
-        self._engine.catch_up()
+        for replica in self._replicas:
+            replica.catch_up()
         return status
 
     def close(self) -> None:
         for preparer in (self._waiter, self._compiler):
             preparer.close(timeout=1.0)
         self.sessions.clear()
+
+    def _route(self, session: object, inputs: Sequence[Any]) -> int:
+        """A session's own replica. Otherwise the least loaded, of those on the inputs' GPU if they are on one."""
+        if isinstance(session, SessionParam) and (home := self.sessions.home(session.id)) is not None:
+            return home
+        ids, embeddings, _ = inputs
+        arrays = [ids, *embeddings] if isinstance(embeddings, (list, tuple)) else [ids, embeddings]
+        gpus = {array.__dlpack_device__()[1] for array in arrays if self._devices[0].holds(array)}
+        near = [replica for replica, gpu in enumerate(self._gpus) if gpu in gpus]
+        return min(near or range(len(self._replicas)), key=self._gateway.load)
 
     def _build(
         self,
@@ -118,16 +133,16 @@ class Intake:
             raise ValueError(f"session must be a SessionParam, not {checks.show(session)}")
         config = config.snapshot() if config else GenerationConfig()
         session = session and SessionParam(session.id, session.step, session.start, session.end)
-        ledger, shape = request.ledger, self._model.shape
-        arrays = CallerArrays(self._device, shape)
+        ledger, shape, engine = request.ledger, self._model.shape, self._replicas[request.replica]
+        arrays = CallerArrays(engine.device, shape)
         turn = arrays.read_prompt(*inputs)
         request.session_id = session.id if session else None
-        prompt, space = self.sessions.begin(session, turn, ledger)
-        self._check_length(prompt.length, turn.length, draws=config.max_new_tokens != 0)
+        prompt, space = self.sessions.begin(session, turn, ledger, request.replica)
+        _check_length(engine, prompt.length, turn.length, draws=config.max_new_tokens != 0)
         recipe = make_recipe(
             config,
             prompt_length=prompt.length,
-            session_len=self._engine.session_len,
+            session_len=engine.session_len,
             vocab=shape.vocab,
             eos_ids=self._model.eos_token_ids,
         )
@@ -137,20 +152,10 @@ class Intake:
 
         stages: list[_Stage] = []
         if arrays.mark():
-            stages.append((self._waiter, partial(self._wait_for, arrays)))
+            stages.append((self._waiter, partial(self._wait_for, arrays, request.replica, prompt)))
         if recipe.guided:
             stages.append((self._compiler, partial(self._compile, work, ledger, _private_copy(config.response_format))))
         return stages
-
-    def _check_length(self, length: int, new: int, *, draws: bool) -> None:
-        limit = self._engine.session_len
-        if length + draws <= limit:
-            return
-        what = f"the input has {length} tokens" + (f" ({length - new} from the session)" if length > new else "")
-        why = f"session_len is {limit}"
-        if limit < self._engine.limits.session_len:
-            why = f"the KV cache holds only {limit} (see cache_max_entry_count)"
-        raise Refusal(Status.TOO_LONG, f"{what}, and {why}" + (", which must leave room for a new one" * draws))
 
     def _prepare(self, request: Request, stages: Sequence[_Stage]) -> None:
         if stages:
@@ -168,11 +173,13 @@ class Intake:
             return
         self._prepare(request, stages[1:])
         if len(stages) == 1:
-            self._gateway.queue.promote(request.ticket)
+            self._gateway.promote(request)
 
-    def _wait_for(self, arrays: CallerArrays) -> None:
-        with self._device.activate(self._stream):
+    def _wait_for(self, arrays: CallerArrays, replica: int, prompt: Prompt) -> None:
+        with self._devices[replica].activate(self._streams[replica]):
             arrays.wait()
+            if self._has_followers and (ids := arrays.download_ids()) is not None:  # they get the ids from the host
+                prompt.ids[-len(ids) :] = ids
 
     def _compile(self, work: Work, ledger: Ledger, response_format: Mapping[str, Any]) -> None:
         work.guide = Guide(self._grammars.matcher(response_format), ledger.progress.tokens, ledger.fail)
@@ -180,6 +187,17 @@ class Intake:
     def _settle(self, request: Request) -> None:
         if request.session_id is not None:
             self.sessions.settle(request.session_id)
+
+
+def _check_length(engine: Leader, length: int, new: int, *, draws: bool) -> None:
+    limit = engine.session_len
+    if length + draws <= limit:
+        return
+    what = f"the input has {length} tokens" + (f" ({length - new} from the session)" if length > new else "")
+    why = f"session_len is {limit}"
+    if limit < engine.limits.session_len:
+        why = f"the KV cache holds only {limit} (see cache_max_entry_count)"
+    raise Refusal(Status.TOO_LONG, f"{what}, and {why}" + (", which must leave room for a new one" * draws))
 
 
 def _private_copy(response_format: Any) -> Mapping[str, Any]:

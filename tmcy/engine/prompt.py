@@ -14,10 +14,10 @@ _serials = itertools.count()
 
 
 class Prompt(NamedTuple):
-    """Immutable. Spans are in order and disjoint, and their arrays are the engine's own copies.
+    """Fixed once its request is queued. Spans are in order and disjoint, and their arrays are the engine's own copies.
 
     Attributes:
-        ids: int32, with 0 where `device_ids` hold the token.
+        ids: int32. Where `device_ids` hold the token it is 0, unless other ranks need it.
         keys: what the prefix cache compares: the id, or where the host does not know the input, a
             negative number that no other input has.
         embeddings: rows that replace the looked-up ones.

@@ -49,6 +49,7 @@ class Request:
     owner: object
     callback: Callable[[], object] | None = None
     streaming: bool = False
+    replica: int = 0
     session_id: int | None = None
     work: Work | None = None
     announced: State | None = None

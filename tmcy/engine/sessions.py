@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,7 @@ class _Turn(NamedTuple):
 
 @dataclass
 class _Session:
+    replica: int
     space: int
     history: Prompt | None = None
 
@@ -42,29 +44,37 @@ class Sessions:
     this. A turn that fails, or is cancelled before it runs, leaves the history as it was.
 
     Args:
-        forget: called with a private space whose blocks nobody can use any more.
+        forget: called with a replica and a private space in it whose blocks nobody can use any more.
     """
 
-    def __init__(self, *, share_prefixes: bool, forget: Callable[[int], object]) -> None:
+    def __init__(self, *, share_prefixes: bool, forget: Callable[[int, int], object]) -> None:
         self._spaces = itertools.repeat(_SHARED) if share_prefixes else itertools.count(1)
         self._forget = forget
         self._lock = threading.RLock()
         self._sessions: dict[int, _Session] = {}
+        self._counts: Counter[int] = Counter()  # of sessions, by replica
         self._turns: dict[int, _Turn] = {}
 
-    def begin(self, param: SessionParam | None, prompt: Prompt, ledger: Ledger) -> tuple[Prompt, Space]:
+    def home(self, session_id: int) -> int | None:
+        """The replica that a session lives on, if there is such a session."""
+        with self._lock:
+            self.settle(session_id)
+            session = self._sessions.get(session_id)
+            return session.replica if session else None
+
+    def begin(self, param: SessionParam | None, prompt: Prompt, ledger: Ledger, replica: int) -> tuple[Prompt, Space]:
         """Start a turn, and return its whole input. Raises Refusal."""
         if param is None:
             space = next(self._spaces)
             return prompt, Space(space, transient=space != _SHARED)
         with self._lock:
-            self.settle(param.id)
-            if param.id in self._turns:
+            if self.home(param.id) not in (None, replica) or param.id in self._turns:
                 raise Refusal(Status.CONFLICT, f"session {param.id} is still running a request")
             if param.id not in self._sessions:
                 if not param.start:
                     raise Refusal(Status.INVALID, f"there is no session {param.id}; begin one with start=True")
-                self._sessions[param.id] = _Session(next(self._spaces))
+                self._sessions[param.id] = _Session(replica, next(self._spaces))
+                self._counts[replica] += 1
             session = self._sessions[param.id]
             if session.history is not None and not param.start:
                 history = session.history if param.step < 0 else session.history.first(param.step)
@@ -98,18 +108,20 @@ class Sessions:
             elif session.history is None:
                 self._erase(session_id)
 
-    def count_idle(self) -> int:
+    def count_idle(self, replica: int) -> int:
         with self._lock:
             for session_id in list(self._turns):
                 self.settle(session_id)
-            return len(self._sessions) - len(self._turns)
+            return self._counts[replica] - sum(self._sessions[each].replica == replica for each in self._turns)
 
     def clear(self) -> None:
         with self._lock:
             self._sessions.clear()
+            self._counts.clear()
             self._turns.clear()
 
     def _erase(self, session_id: int) -> None:
         session = self._sessions.pop(session_id)
+        self._counts[session.replica] -= 1
         if session.space != _SHARED:
-            self._forget(session.space)
+            self._forget(session.replica, session.space)

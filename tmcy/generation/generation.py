@@ -43,7 +43,8 @@ class Generation:
 
     Args:
         data_type: the type of the model's logits. They are processed in float32 whatever it is.
-        tp_group: the ranks that share the model, or None.
+        tp_group: the ranks that share the model, or None. Given the same calls and logits, they draw the
+            same tokens: seeds and grammar masks are the first rank's.
         device: a `Device`, or "auto", "cuda" or "cpu".
         eos_ids: these end a request unless its config has `ignore_eos`.
         grammars: compiles `response_format`; see `tmcy.text.grammar.GrammarCompiler`.
@@ -69,8 +70,7 @@ class Generation:
     ) -> None:
         if "float" not in np.dtype(data_type).name:
             raise ValueError(f"data_type must be a floating-point type, not {np.dtype(data_type)}")
-        if tp_group is not None and tp_group.n_ranks != 1:
-            raise ValueError(f"tp_group has {tp_group.n_ranks} ranks, and only one is implemented")
+        group = tp_group or HostComm()
         rows = checks.integer("max_batch_size", max_batch_size, 1)
         session_len = checks.integer("session_len", session_len, 2)
         vocab = checks.integer("vocab_size", vocab_size, 1)
@@ -88,7 +88,7 @@ class Generation:
             self.sampling = Sampling(ops, self.state, self.device, memory, rows=rows, vocab=vocab, phases=phases)
             modules = _InOrder(
                 store,
-                GuidedDecoding(self.device, memory, grammars, rows=rows, vocab=vocab, phases=phases),
+                GuidedDecoding(self.device, memory, grammars, group, rows=rows, vocab=vocab, phases=phases),
                 LogitsProcessor(ops, self.state, memory, rows=rows, width=width),
                 self.sampling,
                 StopCriteria(ops, self.state),
@@ -106,6 +106,7 @@ class Generation:
                     padded_vocab=padded,
                     eos_ids=eos_ids,
                     grammars=grammars,
+                    group=group,
                 )
 
     def run(self, op: BatchOp, phase: int, env: dict[str, Any]) -> None:

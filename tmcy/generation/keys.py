@@ -64,6 +64,9 @@ NEWCOMERS = Key[Sequence[Newcomer]]("newcomers")
 GUIDED_ROWS = Key[Sequence[tuple[int, int]]]("guided_rows")
 """SETUP: (row of logits, slot) for the rows that need a mask. Their earlier draws have all been read."""
 
+FAILED_SLOTS = Key[list[int]]("failed_slots")
+"""SETUP, from GuidedDecoding: the slots whose grammar has just failed."""
+
 FEATURES = Key[Features]("features")
 """FORWARD."""
 

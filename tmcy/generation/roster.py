@@ -10,6 +10,7 @@ import numpy as np
 
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import PADDING, Outcome
+from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.keys import COPY, LOGITS, SAMPLES, SLOTS
@@ -17,7 +18,7 @@ from tmcy.core.logprobs import as_dicts
 from tmcy.core.tensor_map import Key, TensorMap
 from tmcy.core.token_ids import host_ids
 from tmcy.generation.keys import DRAWS, FEATURES, GUIDED_ROWS, NEWCOMERS, Features, Grammars, Guide, Newcomer
-from tmcy.generation.recipe import make_recipe
+from tmcy.generation.recipe import Recipe, make_recipe
 from tmcy.generation.sampling import Sampling
 from tmcy.generation.stop_criteria import FAILURES
 from tmcy.runtime.batch_copy import BatchCopy
@@ -92,10 +93,11 @@ class Roster:
         padded_vocab: int,
         eos_ids: Sequence[int],
         grammars: Grammars | None,
+        group: HostComm,
     ) -> None:
         self._modules, self._sampling, self._device = modules, sampling, device
         self._session_len, self._vocab, self._eos_ids, self._grammars = session_len, vocab, eos_ids, grammars
-        self._padded_vocab = padded_vocab
+        self._padded_vocab, self._group = padded_vocab, group
         self._logits = arena.empty(logits_shape, np.float32)
         self._vacant = list(reversed(range(logits_shape[0])))
         self._seats: dict[GenerationRequest, _Seat] = {}
@@ -157,6 +159,7 @@ class Roster:
         recipe = make_recipe(
             config, prompt_length=len(ids), session_len=self._session_len, vocab=self._vocab, eos_ids=self._eos_ids
         )
+        recipe = Recipe(*self._group.broadcast((*recipe,)))  # it may hold a fresh seed
         guide = None
         if recipe.guided and config.response_format is not None:
             if self._grammars is None:

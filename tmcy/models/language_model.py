@@ -13,7 +13,7 @@ from tmcy.generation.keys import Grammars
 from tmcy.models.decoder import UnifiedDecoder
 from tmcy.models.input_processor import InputProcessor
 from tmcy.models.output_processor import OutputProcessor
-from tmcy.models.parallel import Whole
+from tmcy.models.parallel import Shard, Whole
 
 _SCORING_ROWS = 256
 """Rows of logits to have even in a small batch: with fewer, scoring would wait on reading the head."""
@@ -24,6 +24,10 @@ class LanguageModel:
 
     The FORWARD of a step has two halves, so that grammar masks can be made in between: `forward_model`
     ends with the logits, and `forward_generation` draws from them.
+
+    Args:
+        tp_group: the ranks that share the model. Each ends a step with all the logits, and draws alike.
+        data_group: the same ranks, for the device's collectives alone.
     """
 
     def __init__(
@@ -37,16 +41,24 @@ class LanguageModel:
         max_batch_size: int,
         session_len: int,
         phases: int,
+        tp_group: HostComm,
+        data_group: HostComm,
     ) -> None:
-        shape = weights.config.shape
-        padded_vocab = -(-shape.vocab // 64) * 64
+        ranks, own_ids = tp_group.n_ranks, len(weights.embedding)
+        shape = weights.shape
+        padded_vocab = -(-own_ids // 64) * 64 * ranks
         rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
+        self.collectives = (
+            device.collectives(data_group, arena, gather_shape=(rows, padded_vocab)) if ranks > 1 else None
+        )
         ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
         sampling_ops = device.sampling_ops(shape.vocab, arena, max_rows=rows)
         part = Whole(ops)
+        if self.collectives:
+            part = Shard(ops, self.collectives, arena, rank=tp_group.rank, logits_shape=(rows, own_ids))
         self.split_policy = ops.split_policy
         self.generation = Generation(
-            *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, HostComm(), phases),
+            *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, tp_group, phases),
             device=device,
             grammars=grammars,
             arena=arena,

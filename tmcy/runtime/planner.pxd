@@ -26,6 +26,7 @@ cdef class Planner:
     cdef int max_tokens, max_rows, split_items, split_min_blocks
     cdef readonly size_t capacity
     cdef vector[Work] decodes, tiles
+    cdef vector[int64_t] places
 
     cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil
     cdef int divide(self, Step* step) except -1 nogil

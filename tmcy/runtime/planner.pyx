@@ -1,5 +1,7 @@
 """Writes a scheduled step as the arrays that kernels read (see `tmcy.backend.layouts.StepPlan`)."""
 
+from libc.limits cimport INT_MAX
+from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 from libcpp.algorithm cimport sort
 
@@ -70,10 +72,10 @@ cdef class Planner:
         return table - plan
 
     cdef int divide(self, Step* step) except -1 nogil:
-        """Cut the step's attention into work items, heaviest first. Returns the number of decode items."""
+        """Cut the step's attention into work items. Returns the number of decode items."""
         cdef Chunk chunk
         cdef int table = 0, items = 0
-        cdef int64_t total = 0
+        cdef int64_t total = 0, claim
         cdef int blocks, tile, start, count
         self.decodes.clear()
         self.tiles.clear()
@@ -95,13 +97,11 @@ cdef class Planner:
         cdef size_t index
         for index in range(self.decodes.size()):
             work = &self.decodes[index]
-            blocks = work.weight
-            count = <int64_t>blocks * self.split_items // total
-            work.size = max(1, min(count, ceil_div(blocks, self.split_min_blocks)))
-            work.weight = ceil_div(blocks, work.size)
+            claim = <int64_t>work.weight * self.split_items
+            if claim >= 2 * total:  # in a large batch hardly any is, which saves the divisions
+                work.size = min(claim // total, ceil_div(work.weight, self.split_min_blocks))
+                work.weight = ceil_div(work.weight, work.size)
             items += work.size
-        sort(self.decodes.begin(), self.decodes.end(), heavier)
-        sort(self.tiles.begin(), self.tiles.end(), heavier)
         return items
 
     cdef Shape bucket(self, Step* step) noexcept nogil:
@@ -119,15 +119,20 @@ cdef class Planner:
         return Shape(tokens, items, tiles, rows if step.samples else 0)
 
     cdef void write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) noexcept nogil:
-        cdef Work work
+        cdef Work* work
+        cdef int64_t place
         cdef int split
         memset(decode_work, 0, shape.decode_items * 5 * sizeof(int32_t))
         memset(prefill_work, 0, shape.prefill_items * 4 * sizeof(int32_t))
-        for work in self.decodes:
+        heaviest_first(self.decodes, self.places)
+        for place in self.places:
+            work = &self.decodes[<uint32_t>place]
             for split in range(work.size):
                 decode_work[4] = work.size
                 decode_work = put4(decode_work, work.token, work.position, work.table, split) + 1
-        for work in self.tiles:
+        heaviest_first(self.tiles, self.places)
+        for place in self.places:
+            work = &self.tiles[<uint32_t>place]
             prefill_work = put4(prefill_work, work.token, work.position, work.table, work.size)
 
 
@@ -162,8 +167,13 @@ cdef inline int round_up(int count, int size) noexcept nogil:
     return ceil_div(count, size) * size
 
 
-cdef inline bint heavier(const Work& left, const Work& right) noexcept nogil:
-    return left.weight > right.weight or (left.weight == right.weight and left.token < right.token)
+cdef void heaviest_first(vector[Work]& items, vector[int64_t]& places) noexcept nogil:
+    """Fill `places` with numbers whose low halves are the items' indices. Plain integers sort fastest."""
+    cdef size_t index
+    places.clear()
+    for index in range(items.size()):
+        places.push_back((<int64_t>(INT_MAX - items[index].weight) << 32) + index)
+    sort(places.begin(), places.end())
 
 
 cdef inline int32_t* put3(int32_t* record, int first, int second, int third) noexcept nogil:

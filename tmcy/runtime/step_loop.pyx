@@ -9,12 +9,12 @@ from tmcy.runtime.batch_table cimport BatchTable
 from tmcy.runtime.metrics_board cimport Figures
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.planner cimport Planner
-from tmcy.runtime.progress cimport LENGTH, NOT_FINITE, Progress
+from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, Progress
 from tmcy.runtime.records cimport Chunk, Sequence, Step
 from tmcy.runtime.request_queue cimport RequestQueue
 from tmcy.runtime.scheduler cimport Scheduler
 from tmcy.runtime.signal_queue cimport SignalQueue
-from tmcy.runtime.sync cimport steady_nanoseconds
+from tmcy.runtime.sync cimport Atomic, steady_nanoseconds
 
 ctypedef pair[int64_t, int64_t] GraphKey
 
@@ -32,11 +32,17 @@ cdef class StepLoop:
         host.admit(phase)                    requests wait and a slot is vacant
         host.capture(phase, launch)          a graph is needed for the first time; returns its address
         host.launch(phase, launch, chunks)   the step is too large for a graph, or exchanges tensors
-        host.constrain(phase, rows)          guided rows need masks; `rows` has (row of logits, slot)
+        host.constrain(phase, rows)          guided rows need masks; returns the slots whose grammar failed
         host.release(slots)                  requests with a grammar or tensors leave
 
     `launch` is a shape (tokens, decode items, prefill items, samples) and then five flags: model,
-    sampling, processed, logprobs and guided. `chunks` has (slot, token, position, count, tapped, sample).
+    sampling, processed, logprobs and guided. `chunks` has (slot, token, position, count, tapped,
+    sample), and `rows` has (row of logits, slot).
+
+    With `lockstep` it is one of several loops that must make the same steps. They do, given the same
+    newcomers and interruptions, so each turn calls `admit` and then
+
+        host.agree(endings)                  has this loop's (slot, Ending) pairs; returns the leader's
     """
 
     cdef object host
@@ -53,11 +59,13 @@ cdef class StepLoop:
     cdef vector[int] leaving
     cdef vector[void*] leavers
     cdef vector[int64_t] advanced, ended
-    cdef bint called_python
+    cdef bint lockstep, called_python
+    cdef Atomic halted
     cdef int64_t waited_ns
 
     def __cinit__(self, RequestQueue queue not None, SignalQueue signals not None, Scheduler scheduler not None,
-                  Planner planner not None, phases):
+                  Planner planner not None, phases, *, bint lockstep=False):
+        self.lockstep = lockstep
         self.queue = queue
         self.signals = signals
         self.scheduler = scheduler
@@ -89,6 +97,19 @@ cdef class StepLoop:
             self.host = None
         return self.is_idle()
 
+    def follow(self, host):
+        """Take one turn, as the leading loop has."""
+        self.host = host
+        try:
+            with nogil:
+                self.turn()
+        finally:
+            self.host = None
+
+    def halt(self):
+        """From any thread: the steps in flight are void, and the loop must raise instead of reading them."""
+        self.halted.store(1)
+
     def report(self):
         """Publish the figures, after a change made between runs."""
         self.scheduler.report()
@@ -107,9 +128,12 @@ cdef class StepLoop:
         cdef Step* step = &(<Phase>self.phase_of(submitted)).step
         self.called_python, self.waited_ns = False, 0
 
-        if self.queue.available.load() and not self.table.vacant.empty():
+        if self.lockstep or (self.queue.available.load() and not self.table.vacant.empty()):
             self.admit(submitted % self.phases.size())
-        self.end_interrupted()
+        if self.lockstep:
+            self.agree()
+        else:
+            self.end_interrupted()
         self.scheduler.schedule(step)
         if step.tokens or self.table.admitted > admitted:  # a newcomer's state goes up even if it must wait
             self.submit(<Phase>self.phase_of(submitted))
@@ -145,7 +169,6 @@ cdef class StepLoop:
             self.launch(phase, MODEL)
             self.read_until(self.table.next_step)
             self.constrain(phase)
-            self.end_interrupted()  # a grammar may have failed
             phase.upload(0)
             self.launch(phase, SAMPLING)
         elif step.tokens:
@@ -175,6 +198,8 @@ cdef class StepLoop:
         cdef int64_t began = steady_nanoseconds()
         phase.wait()
         self.waited_ns += steady_nanoseconds() - began
+        if self.halted.load():
+            raise RuntimeError("the step was abandoned")
         cdef Chunk chunk
         cdef Sequence* sequence
         cdef int end
@@ -242,6 +267,17 @@ cdef class StepLoop:
         self.host.admit(phase)
         return 0
 
+    cdef int agree(self) except -1 with gil:
+        cdef int slot, ending
+        endings = []
+        for slot in self.table.order:
+            ending = (<Progress>self.table.sequences[slot].progress).interruption.load()
+            if ending and not self.table.sequences[slot].ending:
+                endings.append((slot, ending))
+        for slot, ending in self.host.agree(endings):
+            self.scheduler.end(&self.table.sequences[slot], ending)
+        return 0
+
     cdef int capture(self, Phase phase, int halves, GraphKey key) except -1 with gil:
         self.called_python = True
         cdef uintptr_t graph = self.host.capture(phase.index, describe(&phase.step, halves))
@@ -269,7 +305,8 @@ cdef class StepLoop:
             sequence = &self.table.sequences[chunk.slot]
             if chunk.sample >= 0 and sequence.guided and not sequence.ending:
                 rows.append((chunk.sample, chunk.slot))
-        self.host.constrain(phase.index, rows)
+        for slot in self.host.constrain(phase.index, rows):
+            self.scheduler.end(&self.table.sequences[slot], FAILED)
         return 0
 
     cdef int release(self) except -1 with gil:

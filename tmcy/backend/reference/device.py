@@ -11,10 +11,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tmcy.backend.collectives import Group
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
 from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
+from tmcy.backend.reference.collectives import ReferenceCollectives
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
 from tmcy.backend.reference.quantization import dequantize
@@ -131,6 +133,9 @@ class ReferenceDevice:
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shape)
+
+    def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> ReferenceCollectives:
+        return ReferenceCollectives(self.driver, group)
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> ReferenceSamplingOps:
         return ReferenceSamplingOps(self.driver, vocab)

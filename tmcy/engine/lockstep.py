@@ -1,0 +1,123 @@
+"""Keeps the ranks that share a model making the same steps.
+
+Every rank runs the whole step loop: scheduler, block pool and sampling. All of it is deterministic, so
+the ranks need to agree only on what comes from outside. The leading rank sends that, once a turn.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmcy.comm.host_comm import CommError, HostComm
+from tmcy.core.span import Span
+from tmcy.engine.ledger import Ledger, Mailbox
+from tmcy.engine.prompt import Prompt
+from tmcy.engine.request import Request, Space, Work
+from tmcy.generation.keys import Guide
+from tmcy.generation.recipe import Recipe
+from tmcy.models.keys import Taps
+
+SLOW = 10
+"""Loading, sleeping, waking and updating may take this many times `rank_timeout`."""
+
+
+class Groups(NamedTuple):
+    """The same ranks twice. The reference backend's collectives run in stream order, and so need their own."""
+
+    control: HostComm
+    data: HostComm
+
+
+class Lockstep:
+    """The leader's messages, and a watchdog on them.
+
+    A rank that waits on the host gives up by its communicator's timeout. One that waits for its device,
+    inside a collective whose peer has died, cannot. So a thread watches that messages keep coming.
+
+    Args:
+        on_lull: called when a tick has passed with no message, so that an idle leader can send one.
+        on_failure: called once, on that thread, when the group has failed or been silent too long.
+    """
+
+    def __init__(
+        self, group: HostComm, timeout: float, *, on_lull: Callable[[], object], on_failure: Callable[[], None]
+    ) -> None:
+        self._group, self._timeout, self._on_lull, self._on_failure = group, timeout, on_lull, on_failure
+        self._heard, self._limit = time.monotonic(), timeout
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="tmcy-watchdog", daemon=True)
+        self._thread.start()
+
+    def send(self, *message: Any) -> None:
+        """On the leader. Returns when every rank has come for it."""
+        self._exchange(message)
+
+    def receive(self) -> tuple:
+        return self._exchange(None)
+
+    def call(self, arguments: Any, work: Callable[[Any], Any]) -> list[Any]:
+        """Do slow work with the leader's arguments on every rank, and return each one's result."""
+        with self._patience() as timeout:
+            return self._group.all_gather(work(self._group.broadcast(arguments, timeout=timeout)), timeout=timeout)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _exchange(self, message: tuple | None) -> tuple:
+        message = self._group.broadcast(message)
+        self._heard = time.monotonic()
+        assert message is not None
+        return message
+
+    @contextmanager
+    def _patience(self) -> Iterator[float]:
+        self._limit = SLOW * self._timeout
+        yield self._limit
+        self._heard = time.monotonic()
+        self._limit = self._timeout
+
+    def _watch(self) -> None:
+        tick = min(1.0, self._timeout / 4)
+        while not self._closed.wait(tick):
+            limit = self._limit
+            silence = time.monotonic() - self._heard
+            if silence > limit + tick:  # a tick later than the communicator, which can name the absent rank
+                self._group.abort(f"rank {self._group.rank} has not finished a step for {limit:g} s (rank_timeout)")
+            try:
+                self._group.check()
+            except CommError:
+                self._on_failure()
+                return
+            if silence > tick / 2:
+                self._on_lull()
+
+
+def describe(request: Request) -> tuple:
+    """What a follower needs of a request, as plain data. The caller's arrays stay with the leader."""
+    assert request.work is not None
+    prompt, taps = request.work.prompt, request.ledger.taps or Taps()
+    embeddings = [(span.start, span.end) for span in prompt.embeddings]
+    tapped = [span and (span.start, span.end) for span in (taps.logits, taps.hidden, taps.scores)]
+    return request.ticket, prompt.ids, prompt.keys, embeddings, tapped, (*request.work.recipe,), (*request.work.space,)
+
+
+def stand_in(description: tuple) -> Request:
+    """The follower's twin of a request. Its spans have the right rows, and no columns."""
+
+    def hollow(bounds: tuple[int, int]) -> Span:
+        return Span(bounds[0], np.empty((bounds[1] - bounds[0], 0)))
+
+    ticket, ids, keys, embeddings, tapped, recipe, space = description
+    ledger = Ledger(ticket)
+    ledger.taps = Taps(*(bounds and hollow(bounds) for bounds in tapped))
+    work = Work(Prompt(ids, keys, (), tuple(map(hollow, embeddings))), Recipe(*recipe), Space(*space))
+    if work.recipe.guided:
+        work.guide = Guide(None, ledger.progress.tokens, ledger.fail)
+    return Request(ledger, Mailbox(ledger), owner=None, work=work)

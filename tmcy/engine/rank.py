@@ -1,0 +1,114 @@
+"""One device's share of the work."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tmcy.backend.interface import Device
+from tmcy.comm.host_comm import HostComm
+from tmcy.core.engine_config import TurbomindEngineConfig
+from tmcy.engine.engine import Engine
+from tmcy.engine.follower import Follower
+from tmcy.engine.gateway import Gateway
+from tmcy.engine.leader import Leader
+from tmcy.engine.lockstep import SLOW, Groups
+from tmcy.engine.weight_store import WeightStore
+from tmcy.generation.keys import Grammars
+
+
+class Rank:
+    """A device, with its part of the weights and its engine. `tp` consecutive ranks hold one replica of the model.
+
+    `release`, `restore`, `write` and `unfilled` are the lifecycle calls that reach every rank: on a leader
+    from the caller's thread, and on a follower through `obey`, wherever it runs. They need it idle.
+
+    Attributes:
+        position: its number within its replica; 0 leads.
+        replica: its replica's number on this node.
+    """
+
+    def __init__(self, index: int, device: Device, world: HostComm, config: TurbomindEngineConfig) -> None:
+        self.device, self.world = device, world
+        self.position, self.replica = world.rank % config.tp, index // config.tp
+        self.processed = False
+        self.cache_resident = True
+        self.store: WeightStore | None = None
+        self.engine: Engine | None = None
+        self._config = config
+
+    @property
+    def is_sleeping(self) -> bool:
+        return not self.cache_resident or (self.store is not None and not self.store.resident)
+
+    def start(self, gateway: Gateway, grammars: Grammars) -> None:
+        """Make the engine. All ranks do so at the same time."""
+        assert self.store is not None
+        config = self._config
+        try:
+            groups = Groups(HostComm(), HostComm())
+            if config.tp > 1:
+                self.world.barrier(SLOW * config.rank_timeout)
+                groups = Groups(*(self.world.split(self.world.rank // config.tp) for _ in Groups._fields))
+            common = self.store.weights, self.device, grammars, config, groups
+            with self.device.activate():
+                if self.position == 0:
+                    self.engine = Leader(*common, gateway=gateway, replica=self.replica)
+                else:
+                    self.engine = Follower(*common, obey=self.obey)
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    def release(self, keep_weights: bool) -> None:
+        assert self.engine is not None and self.store is not None
+        self.cache_resident = False
+        self.engine.release_memory()
+        self.store.release(keep=keep_weights)
+
+    def restore(self, parts: Collection[str]) -> None:
+        assert self.engine is not None and self.store is not None
+        if "weights" in parts:
+            self.store.restore()
+        if "kv_cache" in parts:
+            self.engine.restore_memory()
+            self.cache_resident = True
+
+    def write(self, bucket: Mapping[str, Any]) -> None:
+        assert self.store is not None
+        self.store.write(self.store.weights.check(bucket))
+
+    def unfilled(self) -> list[str]:
+        assert self.store is not None
+        return self.store.unfilled()
+
+    def obey(self, name: str, arguments: tuple) -> tuple[str | None, Any]:
+        """(None, the result), or an exception's type and text. A call that fails can be repeated."""
+        try:
+            return None, getattr(self, name)(*arguments)
+        except Exception as error:
+            return type(error).__name__, f"rank {self.world.rank}: {error}"
+
+    def memory_usage(self) -> dict[str, int]:
+        store, engine = self.store, self.engine if self.cache_resident else None
+        return {
+            "weights": store.arena.nbytes if store and store.resident else 0,
+            "workspace": engine.workspace.nbytes if engine else 0,
+            "kv_cache": engine.cache.nbytes if engine else 0,
+        }
+
+    def close_engine(self) -> None:
+        if self.engine is not None:
+            with self.device.activate():
+                self.engine.close()
+
+    def abort(self, error: BaseException) -> None:
+        """Fail the ranks that would otherwise wait for this one."""
+        if self._config.tp > 1:
+            self.world.abort(f"rank {self.world.rank} gave up: {type(error).__name__}: {error}")
+
+    def close(self) -> None:
+        """After `close_engine`."""
+        if self.store is not None:
+            with self.device.activate():
+                self.store.close()
