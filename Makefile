@@ -22,12 +22,14 @@ RUNTIME := $(wildcard tmcy/runtime/*.pyx tmcy/runtime/*.pxd)
 demo: install
 	$(BIN)/tmcy generate "$(MODEL)" "$(PROMPT)" --max-new-tokens 128
 
-install: $(VENV)/.built
+# A second make looks at the runtime's age only after the installation, which compiles it too.
+install: $(VENV)/.installed
+	@$(MAKE) --silent $(VENV)/.built
 
-test: $(VENV)/.test-tools $(VENV)/.built
+test: install $(VENV)/.test-tools
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.test-tools $(VENV)/.built
+lint: install $(VENV)/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(RUNTIME)
@@ -57,7 +59,7 @@ $(VENV)/.installed: pyproject.toml setup.py | $(BIN)/python
 	$(INSTALL) --no-build-isolation --editable ".[serve$(CUDA:%=,%)]"
 	touch $@ $(VENV)/.built
 
-$(VENV)/.built: $(RUNTIME) | $(VENV)/.installed
+$(VENV)/.built: $(RUNTIME)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 

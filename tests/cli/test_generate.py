@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.comm.test_mpi import launch
 from tests.pipeline.support import eventually, exactly, open_pipeline
 from tmcy import GenerationConfig
 
@@ -150,3 +151,10 @@ def test_an_output_of_other_prompts_or_settings_is_left_untouched(tmcy, model, t
         status, _, err = tmcy("generate", *model, *SHORT, *flags, "-i", prompts, "-o", target)
         assert status == 1 and f"line {line}: this does not answer the same input" in err
         assert target.read_bytes() == before
+
+
+def test_of_two_nodes_only_the_leader_reads_and_writes(tmcy, model, tmp_path):
+    command = ["generate", *model, *SHORT, "-i", str(write_jsonl(tmp_path / "in.jsonl", PROMPTS))]
+    result = launch("-m", "tmcy", *command, "-o", str(tmp_path / "out.jsonl"), "--tp", "2", "--nnodes", "2")
+    assert result.returncode == 0, result.stderr
+    assert records((tmp_path / "out.jsonl").read_text()) == records(tmcy(*command).out)

@@ -104,3 +104,11 @@ def test_the_command_binds_loopback_and_drains_on_sigterm(tiny_chat):
                 httpx.get(f"{url}/models", trust_env=False)
         finally:
             process.kill()
+
+
+def test_replicas_share_the_requests_and_their_metrics_add_up(tiny_chat):
+    with open_pipeline(tiny_chat, dp=2) as pipe, serving(pipe) as served:
+        assert len({choice.text for choice in served.complete(n=6, temperature=0).choices}) == 1
+        replicas = [pipe.engine.get_schedule_metrics(index) for index in (0, 1)]
+        assert all(replica.generated_tokens for replica in replicas)
+        assert f"tmcy_total_blocks {2.0 * replicas[0].total_blocks}" in served.http.get("/metrics").text

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = options.generation_config(arguments)
-    with options.open_pipeline(arguments) as pipe, Session() as session:
+    with options.model_opener(arguments, one_reader=True) as opened, Session() as session:
+        pipe = opened()
         pipe.chat_template.render([{"role": "user", "content": "Hello"}])  # a model with no template fails now
         if sys.stdin.isatty():
             with contextlib.suppress(ImportError):

@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, tee
 
 from tmcy.cli import options
-from tmcy.cli.prompt_file import STANDARD_INPUT, read_items
+from tmcy.cli.prompt_file import is_stream, read_items
 from tmcy.cli.results_file import Slot, open_results, slots_of
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline, Response
@@ -33,13 +33,13 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.prompt is None) == (arguments.input is None):
         raise ValueError("give either a PROMPT or --input FILE")
     config = options.generation_config(arguments)
-    if arguments.input is not None:
-        _answer_file(arguments, config)
-        return 0
-    if config.n > 1 or arguments.output is not None or arguments.format is not None:
+    if arguments.input is None and (config.n > 1 or arguments.output is not None or arguments.format is not None):
         raise ValueError("-n, --output and --format go with --input, not with a PROMPT")
-    with options.open_pipeline(arguments) as pipe:
-        last = show(pipe.stream_infer(arguments.prompt, gen_config=config, do_preprocess=not arguments.raw))
+    with options.model_opener(arguments, one_reader=True) as opened:
+        if arguments.input is not None:
+            _answer_file(arguments, config, opened)
+            return 0
+        last = show(opened().stream_infer(arguments.prompt, gen_config=config, do_preprocess=not arguments.raw))
     if last.error_message is not None:
         raise ValueError(last.error_message)
     return 0
@@ -60,36 +60,34 @@ def show(pieces: Iterable[Response]) -> Response:
     return piece
 
 
-def _answer_file(arguments: argparse.Namespace, config: GenerationConfig) -> None:
+def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened: Callable[[], Pipeline]) -> None:
     from tqdm import tqdm
 
+    source = arguments.input
+
     def read() -> Iterator[Slot]:
-        return slots_of(read_items(arguments.input, arguments.format, config))
+        return slots_of(read_items(source, arguments.format, config))
 
     # Reading a file through once finds a bad line before the model loads. A pipe can be read only once.
-    is_pipe = arguments.input == STANDARD_INPUT or (
-        os.path.exists(arguments.input) and not os.path.isfile(arguments.input)
-    )
-    total = None if is_pipe else sum(1 for _ in read())
+    total = None if is_stream(source) else sum(1 for _ in read())
     model = os.path.basename(os.path.normpath(arguments.model))
-    setting = [model, arguments.raw, vars(options.chat_template_config(arguments))]
-    with open_results(arguments.output, setting) as results:
+    with open_results(
+        arguments.output, [model, arguments.raw, vars(options.chat_template_config(arguments))]
+    ) as results:
         slots = read()
-        earlier = results.skip_written(slots)
+        earlier, first = results.skip_written(slots), next(slots, None)
+        if first is None and not earlier:
+            raise ValueError(f"{source} holds no prompts")
+        answers = [] if first is None else _in_input_order(opened(), chain([first], slots), not arguments.raw)
+        hidden = None if arguments.output else True  # None shows the bar on a terminal
         written = failed = 0
-        if (first := next(slots, None)) is None and not earlier:
-            raise ValueError(f"{arguments.input} holds no prompts")
         try:
-            if first is not None:
-                with options.open_pipeline(arguments) as pipe:
-                    answers = _in_input_order(pipe, chain([first], slots), templated=not arguments.raw)
-                    hidden = None if arguments.output else True  # None shows the bar on a terminal
-                    for slot, response in tqdm(answers, total=total, initial=earlier, unit="answer", disable=hidden):
-                        results.write(slot, response)
-                        written += 1
-                        if response.error_message is not None:
-                            failed += 1
-                            tqdm.write(f"tmcy: line {slot[0].line}: {response.error_message}", sys.stderr)
+            for slot, response in tqdm(answers, total=total, initial=earlier, unit="answer", disable=hidden):
+                results.write(slot, response)
+                written += 1
+                if response.error_message is not None:
+                    failed += 1
+                    tqdm.write(f"tmcy: line {slot[0].line}: {response.error_message}", sys.stderr)
         except KeyboardInterrupt:
             if arguments.output:
                 print("tmcy: interrupted; run the same command again to continue", file=sys.stderr)

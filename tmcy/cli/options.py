@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
@@ -82,13 +85,30 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--regex", metavar="PATTERN", help="answer with text that matches")
 
 
-def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
-    return pipeline(
-        arguments.model,
-        _engine_config(arguments),
-        chat_template_config(arguments),
-        trust_remote_code=arguments.trust_remote_code,
-    )
+@contextmanager
+def model_opener(arguments: argparse.Namespace, *, one_reader: bool) -> Iterator[Callable[[], Pipeline]]:
+    """Gives a function that returns the pipeline, loading it on the first call, so that quick checks can come first.
+
+    The nodes of a job must load together, so with several it is loaded at once. A dummy node goes no
+    further: it computes until its leader closes, and exits. `one_reader` refuses several leading nodes.
+    """
+    config, template = _engine_config(arguments), chat_template_config(arguments)
+    if one_reader and config.nnodes > 1 and config.dp > 1:
+        raise ValueError("with --dp over several nodes, each would answer the same input; use serve, or Ray")
+    with ExitStack() as stack:
+
+        @cache
+        def opened() -> Pipeline:
+            trusted = arguments.trust_remote_code
+            return stack.enter_context(pipeline(arguments.model, config, template, trust_remote_code=trusted))
+
+        if config.nnodes == 1 or not opened().engine.is_dummy_node():
+            yield opened
+            return
+        for number in (signal.SIGINT, signal.SIGTERM):  # the launcher tells every node, and the leader decides
+            signal.signal(number, signal.SIG_IGN)
+        opened().engine.join()
+    raise SystemExit(0)
 
 
 def generation_config(arguments: argparse.Namespace) -> GenerationConfig:

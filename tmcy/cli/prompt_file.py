@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -27,6 +28,11 @@ class Item:
     prompt: Any
     config: GenerationConfig
     id: Any = None
+
+
+def is_stream(path: str) -> bool:
+    """Whether it is a standard stream, a pipe or a device, which cannot be read twice."""
+    return path == STANDARD_INPUT or (os.path.exists(path) and not os.path.isfile(path))
 
 
 def read_items(path: str, file_format: str | None, config: GenerationConfig) -> Iterator[Item]:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from tmcy.cli.prompt_file import Item
+from tmcy.cli.prompt_file import Item, is_stream
 from tmcy.pipeline import Response
 
 Slot = tuple[Item, int]
@@ -88,8 +88,7 @@ def open_results(path: str | None, setting: object) -> Iterator[ResultsFile]:
     if path is None or path == "-":
         yield ResultsFile(sys.stdout.buffer, "standard output", setting)
         return
-    is_device = os.path.exists(path) and not os.path.isfile(path)
-    with open(path, "ab") if is_device else open(path, "a+b") as stream:
+    with open(path, "ab") if is_stream(path) else open(path, "a+b") as stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -55,8 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
     # uvicorn drains on SIGTERM and then passes the signal on, to here. Exiting by an exception closes the engine.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     host = arguments.server_name
-    with server.listen(host, arguments.server_port) as listener, options.open_pipeline(arguments) as pipe:
-        ready = server.make_server(pipe, settings, *tls)
+    with (
+        options.model_opener(arguments, one_reader=False) as opened,
+        server.listen(host, arguments.server_port) as listener,
+    ):
+        ready = server.make_server(opened(), settings, *tls)
         url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(f"tmcy: serving {settings.model_name} at {url}/v1", file=sys.stderr, flush=True)
         server.run(ready, listener)

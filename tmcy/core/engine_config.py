@@ -104,6 +104,11 @@ class TurbomindEngineConfig:
         """The ranks on each node."""
         return self.tp * self.dp // self.nnodes
 
+    @property
+    def local_leaders(self) -> range:
+        """One rank of this node for each copy of the model that it has a part in."""
+        return range(0, self.local_ranks, self.tp)
+
     def _refuse_unimplemented(self) -> None:
         for name, reason in NOT_IMPLEMENTED.items():
             if (value := getattr(self, name)) != _DEFAULTS[name]:

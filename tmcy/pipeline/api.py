@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing, closing
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -58,14 +58,12 @@ def pipeline(
     config = parse_engine_config(backend_config)
     weights = config.load_format != "random" and not config.empty_init
     directory = locate(model_path, config.revision, config.download_dir, weights=weights, code=trust_remote_code)
-    with ThreadPoolExecutor(1, "tmcy-tokenizer") as pool:
+    with ThreadPoolExecutor(1, "tokenizer") as pool, ExitStack() as on_failure:
         loading = pool.submit(_load_text, directory, chat_template_config, trust_remote_code)
-        engine = TurboMind.from_pretrained(directory, config)
-        try:
-            return Pipeline(engine, *loading.result(), max_log_len=max_log_len)
-        except BaseException:
-            engine.close()
-            raise
+        engine = on_failure.enter_context(TurboMind.from_pretrained(directory, config))
+        pipe = Pipeline(engine, *loading.result(), max_log_len=max_log_len)
+        on_failure.pop_all()
+    return pipe
 
 
 def _load_text(
@@ -195,7 +193,7 @@ class Pipeline:
     def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
         """The level below `infer`, for a caller that makes its own jobs with `job_maker`."""
         # Twice what runs at once: a finished request's successor is already tokenised and queued.
-        window = 2 * self.engine.config.dp * (self.engine.config.max_batch_size or 1)
+        window = 2 * len(self.engine.config.local_leaders) * (self.engine.config.max_batch_size or 1)
         return Batch(jobs, lambda job: Answer(job, self.engine, self.tokenizer, stream), window)
 
     def close(self) -> None:
@@ -204,8 +202,8 @@ class Pipeline:
     def __enter__(self) -> Pipeline:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        self.engine.__exit__(*exception)
 
     def _turn(
         self, prompt: Any, session: Session, config: GenerationConfig | None, stream: bool, variables: dict[str, Any]

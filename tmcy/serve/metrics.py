@@ -55,7 +55,7 @@ class Metrics:
 
     def report(self, queued_answers: int) -> bytes:
         self._queue.set(queued_answers)
-        if (schedule := self._engine.get_schedule_metrics(0)) is not None:
-            for name, gauge in self._schedule.items():
-                gauge.set(getattr(schedule, name))
+        replicas = [self._engine.get_schedule_metrics(index) for index in self._engine.config.local_leaders]
+        for name, gauge in self._schedule.items():
+            gauge.set(sum(getattr(replica, name) for replica in replicas))
         return generate_latest(self._registry)
