@@ -14,6 +14,7 @@ def test_leaving_mid_stream_without_closing_is_quiet_and_prompt(tiny, device):
         engine = load()
         request, config = engine.create_request(), GenerationConfig(max_new_tokens=2000)
         outputs = [request.forward([1, 2], config, stream_output=True, callback=int) for _ in range(2000)]
+        outputs.append(request.forward([1, 2], config, callback=int))
         stream = iter(outputs[0])
         next(stream)
         assert not {"torch", "transformers"} & set(sys.modules)

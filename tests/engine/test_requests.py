@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import threading
 from contextlib import contextmanager
 
@@ -32,7 +33,7 @@ def test_forward_returns_at_once_and_results_grow_step_by_step(watched):
         assert len(output.token_ids) == len(output.logprobs) == 3
         assert (output.tokens(2), output.logprobs_from(2)) == (output.token_ids[2:], output.logprobs[2:])
         assert [output.state.consume(), output.state.consume()] == [(Status.OK, 13), None]
-    assert (output.wait(), output.finish_reason, output.error) == (Status.FINISH, "length", None)
+    assert (output.wait(math.inf), output.finish_reason, output.error) == (Status.FINISH, "length", None)
     assert [output.state.consume(), output.state.consume()] == [(Status.FINISH, 16), None]
     times = output.metrics
     assert 0 < times.enqueue_time <= times.scheduled_time <= times.first_token_time < times.finish_time

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from tmcy.engine.request import Request
 
@@ -36,6 +36,7 @@ class CallbackRunner:
         self._threads: list[threading.Thread] = []  # the last is the one on duty
         self._busy_since: float | None = None
         self._closed = False
+        self._start_thread()
 
     @property
     def has_backlog(self) -> bool:
@@ -50,10 +51,9 @@ class CallbackRunner:
         """See to it that a thread is free for the callbacks that wait."""
         with self._changed:
             stalled = self._busy_since is not None and time.monotonic() - self._busy_since > PATIENCE
-            if (stalled or not self._threads) and self._next() and len(self._threads) < _MAX_THREADS:
-                self._busy_since = None
-                self._threads.append(threading.Thread(target=self._serve, name="tmcy-callbacks", daemon=True))
-                self._threads[-1].start()
+            if stalled and self._next() and len(self._threads) < _MAX_THREADS:
+                with suppress(RuntimeError):  # the process is exiting, or out of threads: they wait their turn
+                    self._start_thread()
 
     def close(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for the callbacks that are due. The threads end after the last."""
@@ -81,6 +81,13 @@ class CallbackRunner:
         except BaseException:  # even SystemExit must not end the thread
             logger.exception("A request's callback raised")
 
+    def _start_thread(self) -> None:
+        with self._changed:
+            thread = threading.Thread(target=self._serve, name="tmcy-callbacks", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+            self._busy_since = None
+
     def _next(self) -> Request | None:
         return next((request for request in self._pending if request not in self._running), None)
 
@@ -96,7 +103,7 @@ class CallbackRunner:
         thread = threading.current_thread()
         with self._changed:
             while not (request := self._next()):
-                if self._closed:
+                if self._closed and not self._pending:
                     return False
                 self._changed.wait()
             del self._pending[request]

@@ -122,9 +122,9 @@ class ModelExecutor:
         env[FEATURES] = Features(step.processed, step.logprobs, step.guided)
         if step.model:
             self.model.run(BatchOp.PREPARE, phase, env)
-            self.model.forward_model(phase, env)
+            self.model.run(BatchOp.FORWARD, phase, env)
         if step.sampling:
-            self.model.forward_generation(phase, env)
+            self.model.generate(phase, env)
             self.model.run(BatchOp.UNPREP, phase, env)
 
     def constrain(self, phase: int, rows: list[tuple[int, int]]) -> list[int]:

@@ -86,7 +86,7 @@ class Intake:
             stages = self._build(request, inputs, config, session)
             self._gateway.submit(request, ready=not stages)
             self._prepare(request, stages)
-        except (Refusal, ValueError, MemoryError) as error:
+        except Exception as error:
             ledger.taps = None
             self._gateway.refuse(request, _as_refusal(error))
         except BaseException as error:  # Ctrl-C, say: nobody gets the output, so nothing may stay behind
@@ -167,8 +167,6 @@ class Intake:
         try:
             stages[0][1]()
         except BaseException as error:  # a panic in the grammar engine is no Exception
-            if not isinstance(error, ValueError):
-                logger.exception("Preparing a request failed")
             self._gateway.withdraw(request, _as_refusal(error))
             return
         self._prepare(request, stages[1:])
@@ -215,4 +213,6 @@ def _as_refusal(error: BaseException) -> Refusal:
         return Refusal(Status.OUT_OF_MEMORY, f"there is no room for the request's own arrays ({error}); {hint}")
     if isinstance(error, ValueError):
         return Refusal(Status.INVALID, str(error))
+    if isinstance(error, Exception):
+        logger.error("Preparing a request failed", exc_info=error)
     return Refusal(Status.FAIL, f"{type(error).__name__}: {error}")

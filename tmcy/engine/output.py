@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing
 from typing import Any
@@ -123,7 +124,7 @@ class RequestOutput:
         """Block until it has ended, or for `timeout` seconds: then the status is still OK."""
         if not self.done:
             with self._ledger.changed:
-                self._ledger.changed.wait_for(lambda: self.done, timeout)
+                self._ledger.changed.wait_for(lambda: self.done, timeout and min(timeout, threading.TIMEOUT_MAX))
         return self.status
 
     def __await__(self) -> Generator[Any, None, Status]:

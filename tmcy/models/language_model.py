@@ -22,8 +22,7 @@ _SCORING_ROWS = 256
 class LanguageModel:
     """Passes each op to its modules in order. They take their buffers from `arena`, and allocate nothing later.
 
-    The FORWARD of a step has two halves, so that grammar masks can be made in between: `forward_model`
-    ends with the logits, and `forward_generation` draws from them.
+    FORWARD ends with the logits, and `generate` draws from them. Grammar masks can come in between.
 
     Args:
         tp_group: the ranks that share the model. Each ends a step with all the logits, and draws alike.
@@ -73,19 +72,12 @@ class LanguageModel:
         self._model = (inputs, self.decoder, self._outputs)
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
-        if op is BatchOp.FORWARD:
-            self.forward_model(phase, env)
-            self.forward_generation(phase, env)
-        else:
-            for module in (*self._model, self.generation):
-                module.run(op, phase, env)
-
-    def forward_model(self, phase: int, env: TensorMap) -> None:
         for module in self._model:
-            module.run(BatchOp.FORWARD, phase, env)
+            module.run(op, phase, env)
+        if op is not BatchOp.FORWARD:
+            self.generation.run(op, phase, env)
 
-    def forward_generation(self, phase: int, env: TensorMap) -> None:
+    def generate(self, phase: int, env: TensorMap) -> None:
         samples = env[SAMPLES] = env[PLAN].samples
-        if len(samples):
-            env[LOGITS] = self._outputs.logits[: len(samples)]
-            self.generation.run(BatchOp.FORWARD, phase, env)
+        env[LOGITS] = self._outputs.logits[: len(samples)]
+        self.generation.run(BatchOp.FORWARD, phase, env)
