@@ -15,7 +15,7 @@ UNWANTED = ["consolidated.safetensors", "pytorch_model.bin", "modeling.py", "ori
 def fetched(monkeypatch, tmp_path):
     fetched = {}
 
-    def snapshot_download(repo, *, revision, cache_dir, **patterns):
+    def snapshot_download(repo, *, revision, cache_dir, tqdm_class, **patterns):
         if repo != "someone/model":
             raise OSError("404: repository\nnot found")
         files = list(filter_repo_objects(SMALL + WEIGHTS + UNWANTED, **patterns))

@@ -48,7 +48,7 @@ def load(directory, config, tensors):
         (compressed(num_bits=8), "num_bits 8"),
         (compressed(type="float", strategy="tensor_group"), "num_bits 4"),
         (compressed(strategy="tensor"), "strategy 'tensor'"),
-        (compressed(("re:(",), group_size=128), "pattern '\\(' is not valid"),
+        (compressed(("re:(",), group_size=128), "pattern for modules is not valid"),
         (compressed(group_size=128) | {"format": "marlin-24"}, "format 'marlin-24'"),
         (compressed(group_size=128) | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed(group_size=128) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

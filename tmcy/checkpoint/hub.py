@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from tmcy.checkpoint.fields import CheckpointError
 
@@ -36,6 +37,13 @@ def locate(
         raise CheckpointError(f"there is no directory {os.fspath(model)!r}, and that is not a Hugging Face model id")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden while the cache is only being checked."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1.5})
 
     try:
         snapshot = snapshot_download(
@@ -44,6 +52,7 @@ def locate(
             cache_dir=None if download_dir is None else Path(download_dir).expanduser(),
             allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else []) + (["*.py"] if code else []),
             ignore_patterns=_OTHER_FORMATS,
+            tqdm_class=LateBar,
         )
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         reason = " ".join(str(error).split())

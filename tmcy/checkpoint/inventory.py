@@ -16,7 +16,7 @@ from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import DTYPES, FLOAT_DTYPES, StoredTensor, stored_tensors
 from tmcy.checkpoint.filling import on_host
 from tmcy.checkpoint.layout import Layout
-from tmcy.checkpoint.tensors import INPUTS, TensorSpec
+from tmcy.checkpoint.tensors import INPUTS, OUTPUTS, TensorSpec
 from tmcy.core.checks import known_keys
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Inventory:
         self._unquantized: dict[str, TensorSpec] = {}  # what an update may give in place of a module's codes
         for slab in layout.slabs():
             module, matrix = slab.part.module, slab.part.matrix
-            self._unquantized |= {piece.name: piece.spec for piece in slab.from_16_bits().pieces()}
+            self._unquantized[f"{module}.weight"] = TensorSpec.of(f"{module}.weight", matrix, OUTPUTS, INPUTS)
             if suffix := slab.encoding.group_index:
                 spec = TensorSpec.of(f"{module}.{suffix}", matrix, INPUTS, dtype=np.int32)
                 (self.specs if config.reordered else self._optional)[spec.name] = spec

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tmcy.backend.interface import ModelShape
@@ -40,13 +41,14 @@ class Slab:
     def shape(self) -> tuple[int, int]:
         return self.part.rows.size, self.part.columns.size
 
+    @cached_property
     def pieces(self) -> list[Piece]:
         specs = self.encoding.tensors(self.part.module, self.part.matrix)
         return [spec.cut(self.part.rows, self.part.columns) for spec in specs]
 
     def from_16_bits(self) -> Slab:
         """The same rows, to be quantised from the module's plain weight."""
-        return replace(self, encoding=Unquantized(self.encoding.format))
+        return Slab(self.role, self.first_row, self.part, Unquantized(self.encoding.format))
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Layout:
 
     def specs(self) -> dict[str, TensorSpec]:
         """Every tensor that the checkpoint must hold, but for the group indices of reordered matrices."""
-        groups = [*self.plain.values(), *(slab.pieces() for slab in self.slabs())]
+        groups = [*self.plain.values(), *(slab.pieces for slab in self.slabs())]
         return {piece.name: piece.spec for pieces in groups for piece in pieces}
 
     def _add_attention(self, i: int, layer: str) -> None:

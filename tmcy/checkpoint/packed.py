@@ -73,7 +73,7 @@ class PackedWeights:
                 raise ValueError(f"{module} has desc_act, so it takes only its quantised tensors, not a plain weight")
             return PackJob(slab.from_16_bits(), [weight])
 
-        names, index = [piece.name for piece in slab.pieces()], f"{module}.{encoding.group_index}"
+        names, index = [piece.name for piece in slab.pieces], f"{module}.{encoding.group_index}"
         if missing := [name for name in names + [index] * self._config.reordered if name not in given]:
             raise ValueError(f"{module} is packed whole, so the same bucket must also hold {listing(missing)}")
         order = self._order(index, given[index], slab) if index in given else None

@@ -62,9 +62,7 @@ def pack_all(device: Device, jobs: Sequence[PackJob], matrices: Mapping[str, Qua
 
 
 def _pack_batch(device: Device, staged: list[tuple[PackJob, list[Array]]], matrices: Mapping[str, Quantized]) -> None:
-    fill(
-        device, (write for job, arrays in staged for write in zip(job.slab.pieces(), job.origins, arrays, strict=False))
-    )
+    fill(device, (write for job, arrays in staged for write in zip(job.slab.pieces, job.origins, arrays, strict=False)))
     for (slab, _, host_order), arrays in staged:
         order = None
         if host_order is not None:
@@ -78,7 +76,7 @@ def _needs(job: PackJob, dtype: np.dtype) -> list[_Need]:
     if isinstance(job.slab.encoding, Unquantized):
         return [_Need(job.slab.shape, dtype)]
     tensors: Sequence[Array] = job.origins  # only plain weights are ever random
-    needs = [_Need(piece.shape, tensor.dtype) for piece, tensor in zip(job.slab.pieces(), tensors, strict=True)]
+    needs = [_Need(piece.shape, tensor.dtype) for piece, tensor in zip(job.slab.pieces, tensors, strict=True)]
     return needs if job.order is None else [*needs, _Need(job.order.shape, np.dtype(np.int32))]
 
 

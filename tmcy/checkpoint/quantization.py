@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tmcy.backend.quantized import Fp8, Int4
@@ -19,14 +20,16 @@ class Quantization:
 
     method: str
     encoding: Encoding
-    targets: tuple[str, ...] = ("",)
+    targets: tuple[str, ...] = (".",)
     exceptions: tuple[str, ...] = ()
 
-    def covers(self, module: str) -> bool:
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(re.match(pattern, module) for pattern in patterns)
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        exceptions, targets = ("|".join(patterns) or "(?!)" for patterns in (self.exceptions, self.targets))
+        return re.compile(f"(?!{exceptions})(?:{targets})")
 
-        return matches(self.targets) and not matches(self.exceptions)
+    def covers(self, module: str) -> bool:
+        return self.pattern.match(module) is not None
 
 
 def read_quantization(config: Fields, at_load: str | None) -> Quantization | None:
@@ -41,13 +44,13 @@ def read_quantization(config: Fields, at_load: str | None) -> Quantization | Non
         raise fields.error(f"the checkpoint is already quantised ({method}), so quantization={at_load!r} cannot apply")
     quantization = _READERS[method](fields)
     skipped = _names(fields, "modules_to_not_convert") + _names(fields, "ignored_layers")
-    exceptions = tuple(rf"(.*\.)?(?:{name.rstrip('.')})(\.|$)" for name in skipped)
-    quantization = replace(quantization, exceptions=quantization.exceptions + exceptions)
-    for pattern in quantization.targets + quantization.exceptions:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise fields.error(f"the module pattern {pattern!r} is not valid: {error}") from None
+    if skipped:
+        names = "|".join(name.rstrip(".") for name in skipped)
+        quantization = replace(quantization, exceptions=(*quantization.exceptions, rf"(.*\.)?({names})(\.|$)"))
+    try:
+        quantization.covers("")
+    except re.error as error:
+        raise fields.error(f"a pattern for modules is not valid: {error}") from None
     return quantization
 
 
@@ -75,7 +78,7 @@ def _gptq(fields: Fields) -> Quantization:
     return Quantization(
         "gptq",
         Gptq(group, fields.flag("desc_act") and group > 0, version=2 if layout == "gptq_v2" else 1),
-        targets=tuple(rf".*\.{name}$" for stage in stages for name in stage) or ("",),
+        targets=tuple(rf".*\.{name}$" for stage in stages for name in stage) or (".",),
         exceptions=tuple(rule[2:] for rule in rules),
     )
 
@@ -104,7 +107,7 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         raise fields.error(f"config_groups must all have one scheme for their weights, not {len(encodings)}")
 
     def patterns(names: list[str]) -> tuple[str, ...]:
-        return tuple(n[3:] if n.startswith("re:") else "" if n == "Linear" else f"{re.escape(n)}$" for n in names)
+        return tuple(n[3:] if n.startswith("re:") else "." if n == "Linear" else f"{re.escape(n)}$" for n in names)
 
     targets = [name for group in groups for name in _names(group, "targets")]
     return Quantization("compressed-tensors", encodings.pop(), patterns(targets), patterns(_names(fields, "ignore")))

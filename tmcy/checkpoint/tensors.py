@@ -7,7 +7,7 @@ a tensor's axes say what that means for it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +40,7 @@ class Axis(NamedTuple):
 OUTPUTS, INPUTS = Axis(0), Axis(1)
 
 
-@dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(NamedTuple):
     """One tensor of a checkpoint.
 
     Attributes:
@@ -59,29 +58,20 @@ class TensorSpec:
 
     @staticmethod
     def of(name: str, matrix: tuple[int, ...], *axes: Axis | None, dtype: type | None = None) -> TensorSpec:
-        shape = tuple(-(-matrix[axis.dimension] // axis.step) if axis else 1 for axis in axes)
-        return TensorSpec(name, shape, axes, None if dtype is None else np.dtype(dtype))
+        return TensorSpec(name, _shape(matrix, axes), axes, None if dtype is None else np.dtype(dtype))
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """Writers differ on axes of one element: a single scale may be (), (1,) or (1, 1)."""
-        return [n for n in shape if n != 1] == [n for n in self.shape if n != 1]
+        return shape == self.shape or [n for n in shape if n != 1] == [n for n in self.shape if n != 1]
 
     def cut(self, *windows: Window) -> Piece:
-        slices, shape = [], []
-        for axis in self.axes:
-            (start, stop, size), step = (windows[axis.dimension], axis.step) if axis else (Window.whole(1), 1)
-            if start < stop and start % step:
-                raise CheckpointError(
-                    f"{self.name} has blocks or a group_size of {step}, which tensor parallelism would cut at {start}; "
-                    "use a smaller tp"
-                )
-            slices.append(slice(start // step, -(-stop // step)) if start < stop else slice(0, 0))
-            shape.append(-(-size // step))
-        return Piece(self, tuple(slices), tuple(shape))
+        try:
+            return Piece(self, *_cut(self.axes, windows))
+        except ValueError as error:
+            raise CheckpointError(f"{self.name} {error}") from None
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """`tensor[slices]`, padded with zeros at the end of each axis to `shape`."""
 
     spec: TensorSpec
@@ -95,3 +85,25 @@ class Piece:
     @property
     def real_shape(self) -> tuple[int, ...]:
         return tuple(part.stop - part.start for part in self.slices)
+
+
+# A mixture of experts has tens of thousands of tensors, and a handful of shapes.
+
+
+@cache
+def _shape(matrix: tuple[int, ...], axes: tuple[Axis | None, ...]) -> tuple[int, ...]:
+    return tuple(-(-matrix[axis.dimension] // axis.step) if axis else 1 for axis in axes)
+
+
+@cache
+def _cut(axes: tuple[Axis | None, ...], windows: tuple[Window, ...]) -> tuple[tuple[slice, ...], tuple[int, ...]]:
+    slices, shape = [], []
+    for axis in axes:
+        (start, stop, size), step = (windows[axis.dimension], axis.step) if axis else (Window.whole(1), 1)
+        if start < stop and start % step:
+            raise ValueError(
+                f"has blocks or a group_size of {step}, which ranks would cut at {start}; use a smaller tp"
+            )
+        slices.append(slice(start // step, -(-stop // step)) if start < stop else slice(0, 0))
+        shape.append(-(-size // step))
+    return tuple(slices), tuple(shape)
