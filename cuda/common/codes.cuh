@@ -22,6 +22,8 @@ INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
     return d;
 }
 
+INLINE u32 add_pairs(u32 a, u32 b) { return fma_pairs(a, twice(power_of_two(0)), b); }
+
 // (a & mask) | b in one instruction.
 INLINE u32 mask_and_merge(u32 a, u32 mask, u32 b) {
     u32 d;
@@ -32,17 +34,33 @@ INLINE u32 mask_and_merge(u32 a, u32 mask, u32 b) {
 INLINE u32 low_twice(u32 word) { return __byte_perm(word, 0, 0x1010); }
 INLINE u32 high_twice(u32 word) { return __byte_perm(word, 0, 0x3232); }
 
-// Each half of `word` holds 16 / BITS codes. Returns code number `field` of both, minus a zero point,
-// exactly. `offsets` is a pair of -(MAGIC + zero point).
+// Each half of `word` holds 16 / BITS codes. Returns code number `field` of both, plus a power of two.
+// That is MAGIC, unless the mantissa has room for an odd field where it lies, which saves a shift.
 template <int BITS>
-INLINE u32 integer_pair(u32 word, int field, u32 offsets) {
+INLINE u32 biased_pair(u32 word, int field) {
     static_assert(BITS <= MANTISSA_BITS);
-    return fma_pairs(mask_and_merge(word >> BITS * field, twice((1 << BITS) - 1), twice(MAGIC)), twice(power_of_two(0)), offsets);
+    const int lift = field % 2 && 2 * BITS <= MANTISSA_BITS ? BITS : 0;
+    return mask_and_merge(word >> (BITS * field - lift), twice((1 << BITS) - 1) << lift, twice(power_of_two(MANTISSA_BITS - lift)));
 }
 
-// The e4m3 numbers in the high bytes of both halves, exactly. Their bits move under the operand's, and
-// a power of two makes up for the difference in exponent bias, for subnormals too.
-INLINE u32 e4m3_pair(u32 word) {
-    constexpr int SHIFT = 11 - MANTISSA_BITS;
-    return fma_pairs(mask_and_merge(word >> SHIFT, twice(0x7f00 >> SHIFT), word & SIGNS), twice(power_of_two(EXPONENT_BIAS - 7)), SIGNS);
+// From a pair of -(MAGIC + zero point), the pair that turns `biased_pair` into code - zero point.
+template <int BITS>
+INLINE u32 unbiasing_pair(u32 offsets, int field) {
+    if (field % 2 == 0 || 2 * BITS > MANTISSA_BITS) return offsets;
+    return add_pairs(offsets, add_pairs(twice(MAGIC), twice(power_of_two(MANTISSA_BITS - BITS)) | SIGNS));
+}
+
+// Code number `field` of both halves, minus the zero point, exactly.
+template <int BITS>
+INLINE u32 integer_pair(u32 word, int field, u32 offsets) {
+    return add_pairs(biased_pair<BITS>(word, field), unbiasing_pair<BITS>(offsets, field));
+}
+
+// The e4m3 numbers in bytes `first` and `first + 2`, exactly. Each is sign-extended to a half and moved
+// under the operand's fields. A power of two makes up for the exponents' biases, for subnormals too.
+INLINE u32 e4m3_pair(u32 word, int first) {
+    constexpr int SHIFT = MANTISSA_BITS - 3;
+    u32 extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(0xa280 + 0x1111 * first));
+    return fma_pairs(extended << SHIFT & (twice(0x7f << SHIFT) | SIGNS), twice(power_of_two(EXPONENT_BIAS - 7)), SIGNS);
 }

@@ -85,8 +85,12 @@ INLINE void take_turn() {
 INLINE void wait_at(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void pass(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// A barrier over the cluster that publishes shared-memory writes.
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A barrier over the cluster that publishes shared-memory writes. The barrier's own fence would wait
+// for global memory too.
+INLINE void sync_cluster() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
+                 "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // A barrier that publishes nothing: it keeps a block's shared memory alive while others read it.
 INLINE void leave_cluster_together() {

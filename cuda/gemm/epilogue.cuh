@@ -1,7 +1,7 @@
 // What happens to a finished tile of y = x Wᵀ, in both GEMM kernels.
 //
 // A block's tile is ROWS rows of W by TOKENS tokens. Partial sums arrive in shared memory as
-// float[TOKENS][PITCH], with spare rows after it. A thread owns four adjacent outputs, and the threads that share a token sit
+// float[TOKENS][PITCH]. A thread owns four adjacent outputs, and the threads that share a token sit
 // side by side in a warp.
 //
 // An RMS norm needs a whole row, which no block has. So it is split between two kernels, using
@@ -97,8 +97,8 @@ struct TileFinisher {
             if (e.mode == ADD && first + i < end) residuals[i] = load<4>(element<Half>(e.out, first + i));
     }
 
-    // `gather(sums, index)` adds up the partial sums of BATCH tokens, the first at that float index.
-    // Whole warps call this.
+    // `gather(sums, index, tokens)` adds up the partial sums of a batch, from that float index on, of
+    // which only the first `tokens` exist. Whole warps call this.
     template <class Gather>
     INLINE void finish(const float* scales, Gather gather) {
         if (e.mode == STORE) finish_as<STORE>(scales, gather);
@@ -110,13 +110,12 @@ struct TileFinisher {
     template <Mode MODE, class Gather>
     INLINE void finish_as(const float* scales, Gather gather) {
         for (; __any_sync(ALL_LANES, token < end); token += stride) {
-            const int first = min(token, TOKENS - 1);  // lanes with nothing left still read, up to BATCH - 1 rows too far
             float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
-            gather(sums, first * PITCH + row);
-            if (MODE == GATE) gather(ups, first * PITCH + ROWS / 2 + row);
+            gather(sums, token * PITCH + row, end - token);
+            if (MODE == GATE) gather(ups, token * PITCH + ROWS / 2 + row, end - token);
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const float scale = MODE == ADD ? 1 : scales[min(first + i, TOKENS - 1)];
+                const float scale = MODE == ADD ? 1 : scales[min(token + i, TOKENS - 1)];
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     y[i][j] = sums[i][j] * scale + bias[j];
@@ -163,7 +162,8 @@ INLINE void stage_sums(float* partial, int first_row, const float (&sums)[TOKENS
 INLINE void add(float (&sum)[4], float4 part) { sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w; }
 
 // Gathers from one tile of partial sums in this block's memory.
-INLINE void add_partials(float (&sums)[BATCH][4], const float* first) {
+INLINE void add_partials(float (&sums)[BATCH][4], const float* first, int tokens) {
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) add(sums[i], *reinterpret_cast<const float4*>(first + i * PITCH));
+    for (int i = 0; i < BATCH; ++i)
+        if (i < tokens) add(sums[i], *reinterpret_cast<const float4*>(first + i * PITCH));
 }

@@ -28,7 +28,8 @@ struct GemmArgs {
 };
 
 constexpr int MATH_WARPS = ROWS / 16;
-constexpr bool SPARE_REGISTERS = (WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2) < 128;  // besides the sums
+constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2;
+constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
 constexpr int MAX_STAGES = 16;
 
 struct Ring {
@@ -95,7 +96,7 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
     for (int slab = first_slab; slab < first_slab + COUNT; ++slab) {
         u32 fragments[4][4];
         if constexpr (WEIGHT_BITS < 16) {
-            if (slab > first_slab) commit_products(), await_products<SPARE_REGISTERS>();
+            if (slab > first_slab) commit_products(), await_products<SUM_REGISTERS < 128>();
             load_fragments(fragments, stage, strip, slab);
             pin(fragments);
         }
@@ -110,36 +111,59 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
     commit_products();
 }
 
-// Run by each warpgroup, on its 64 rows.
-INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
-    const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
-    float2 next_scale = WEIGHT_BITS == 8 ? scaler.fetch(place.first_step * UNITS) : float2{};
-    RingCursor cursor;
-    for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
-        const u8* stage = tile_memory() + cursor.stage * STAGE_BYTES;
-        ring.full[cursor.stage].wait(cursor.parity);
-        if constexpr (WEIGHT_BITS == 8) {
+// A stage's products. `scales` is for each of its units, with FP8. Quantised weights come so fast that
+// the narrowest wgmma, which takes as long as one of 64 tokens, cannot keep up: mma.sync does those.
+INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip, const float2* scales) {
+    if constexpr (WEIGHT_BITS == 4 && TOKENS <= 16) {
 #pragma unroll
-            for (int unit = 0; unit < UNITS; ++unit) {
-                const float2 scale = next_scale;
-                next_scale = scaler.fetch((place.first_step + step) * UNITS + unit + 1);
-                float unscaled[TOKENS / 2];
-                start_products<2>(unscaled, stage, 2 * unit, strip, false);
-                await_products<0>();
-                pin(unscaled);
-                scaler.add(sums, unscaled, scale);
-            }
-        } else {
-            start_products<SLABS>(sums, stage, 0, strip, true);
-            await_products<0>();
-            pin(sums);
+        for (int slab = 0; slab < SLABS; ++slab) multiply_codes(sums, stage, strip, slab);
+        __syncwarp();
+    } else if constexpr (WEIGHT_BITS == 8 && TOKENS <= 16) {
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+            float part[TOKENS / 2] = {};  // of its own, so that the slabs' products overlap
+            multiply_slab(part, stage, strip, slab);
+            add_scaled(sums, part, scales[slab / 2]);
         }
-        if (lane_index() < args.sharers) ring.empty[cursor.stage].arrive_in_block(place.split * args.sharers + lane_index());
+        __syncwarp();
+    } else if constexpr (WEIGHT_BITS == 8) {
+#pragma unroll
+        for (int unit = 0; unit < UNITS; ++unit) {
+            float part[TOKENS / 2];
+            start_products<2>(part, stage, 2 * unit, strip, false);
+            await_products<0>();
+            pin(part);
+            add_scaled(sums, part, scales[unit]);
+        }
+    } else {
+        start_products<SLABS>(sums, stage, 0, strip, true);
+        await_products<0>();
+        pin(sums);
     }
 }
 
-// Adds up a batch's partial sums from all splits, with several reads in flight.
-INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const Place& place, u32 address) {
+// Run by each math warp, on its strip of 16 rows.
+INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
+    constexpr int SCALES = WEIGHT_BITS == 8 ? UNITS : 0;
+    const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
+    float2 scales[SCALES + 1], next_scales[SCALES + 1];  // fetched a step ahead
+    for (int i = 0; i < SCALES; ++i) next_scales[i] = scaler.fetch(place.first_step * UNITS + i);
+    RingCursor cursor;
+    for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
+        for (int i = 0; i < SCALES; ++i)
+            scales[i] = next_scales[i], next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
+        ring.full[cursor.stage].wait(cursor.parity);
+        multiply_stage(sums, tile_memory() + cursor.stage * STAGE_BYTES, strip, scales);
+        // Only a stage that will be refilled is released. Nobody would wait for another arrival, and one
+        // that reaches a block after it has exited is a fault.
+        if (step + args.stages < place.steps && lane_index() < args.sharers)
+            ring.empty[cursor.stage].arrive_in_block(place.split * args.sharers + lane_index());
+    }
+}
+
+// Adds up a batch's partial sums from all splits, with several reads in flight. Every read is used, so
+// none is still under way when this block lets the others leave.
+INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const Place& place, u32 address, int tokens) {
     constexpr int AT_ONCE = TOKENS >= 128 ? 3 : 8 / BATCH;
     for (int first = 0; first < args.splits; first += AT_ONCE) {
         float4 parts[AT_ONCE][BATCH] = {};
@@ -147,7 +171,7 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
         for (int s = 0; s < AT_ONCE; ++s)
 #pragma unroll
             for (int i = 0; i < BATCH; ++i)
-                if (first + s < args.splits)
+                if (first + s < args.splits && i < tokens)
                     parts[s][i] = load_from_block(address + i * PITCH * 4, (first + s) * args.sharers + place.sharer);
 #pragma unroll
         for (int s = 0; s < AT_ONCE; ++s)
@@ -175,8 +199,12 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         if (blockIdx.z == 0) wait_for_inputs();
         return;
     }
+    if (WEIGHT_BITS == 8 && warp < MATH_WARPS) {
+        const UnitScaler scaler(args.scales, place.rows, warp, args.epilogue.depth);
+        scaler.prefetch(place.first_step * UNITS, place.steps * UNITS);
+    }
     TileFinisher finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
-    if (SPARE_REGISTERS) finisher.fetch_constants();
+    if (EARLY_EPILOGUE) finisher.fetch_constants();
     if (args.sharers > 1) sync_cluster();
     else __syncthreads();
 
@@ -185,7 +213,7 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         __syncwarp();
     }
     wait_for_inputs();
-    if (SPARE_REGISTERS) finisher.fetch_residuals(finisher.token);
+    if (EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
     if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, scales);
     if (warp < MATH_WARPS) {
         float sums[TOKENS / 2] = {};
@@ -193,14 +221,16 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         wait_at(1, MATH_WARPS * 32);  // no warp still reads the ring
         stage_sums(partial, warp * STRIP, sums);
     }
-    if (!SPARE_REGISTERS) finisher.fetch_constants(), finisher.fetch_residuals(finisher.token);
+    if (!EARLY_EPILOGUE) finisher.fetch_constants(), finisher.fetch_residuals(finisher.token);
 
     if (args.splits == 1) {
         __syncthreads();
-        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) { add_partials(totals, partial + index); });
+        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int tokens) { add_partials(totals, partial + index, tokens); });
     } else {
         sync_cluster();
-        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) { gather_splits(totals, args, place, tiles + index * 4); });
+        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int tokens) {
+            gather_splits(totals, args, place, tiles + index * 4, tokens);
+        });
     }
     if (gridDim.x > 1) leave_cluster_together();
 }

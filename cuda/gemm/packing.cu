@@ -168,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(128) expand_fp8_matrix(const __grid
         Packed<8> eight;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const Packed<2> pair = {{e4m3_pair(second ? words[i] : words[i] << 8)}};
+            const Packed<2> pair = {{e4m3_pair(words[i], second)}};
             eight.words[i] = pack(pair[0] * scale, pair[1] * scale);
         }
         store(args.out + i64(blockIdx.x) * args.depth + column + second * 8, eight);

@@ -50,22 +50,6 @@ INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTil
                                 [](int row, int chunk) { return tile_offset(row, chunk, TOKENS); });
 }
 
-INLINE void multiply(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
-    const int lane = lane_index();
-    u32 a[4][4];
-    load_fragments(a, stage, strip, slab);
-#pragma unroll
-    for (int k = 0; k < 4; ++k)
-#pragma unroll
-        for (int n = 0; n < TOKENS / 16; ++n) {
-            u32 b[4];
-            load_matrices(b, shared_address(stage + INPUTS_AT) +
-                                 tile_offset(n * 16 + lane / 16 * 8 + lane % 8, slab * 8 + 2 * k + lane / 8 % 2, TOKENS));
-            mma(sums + n * 8, a[k], b[0], b[1]);
-            mma(sums + n * 8 + 4, a[k], b[2], b[3]);
-        }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ GemmArgs args) {
     __shared__ float scales[TOKENS];
     u8* ring = tile_memory();
@@ -93,15 +77,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
         __syncthreads();  // this unit's stage is in, and the last one's is free
         fetch(unit + STAGES - 1);
         float unscaled[TOKENS / 2] = {};
-        multiply(WEIGHT_BITS == 8 ? unscaled : sums, ring + unit % STAGES * STAGE_BYTES, strip, slab);
-        if (WEIGHT_BITS == 8) scaler.add(sums, unscaled, scale);
+        multiply_slab(WEIGHT_BITS == 8 ? unscaled : sums, ring + unit % STAGES * STAGE_BYTES, strip, slab);
+        if (WEIGHT_BITS == 8) add_scaled(sums, unscaled, scale);
     }
 
     __syncthreads();
     stage_sums(partials + slab * TOKENS * PITCH, strip * STRIP, sums);
     __syncthreads();
-    finisher.finish(scales, [&](float(&totals)[BATCH][4], int index) {
-        add_partials(totals, partials + index);
-        add_partials(totals, partials + TOKENS * PITCH + index);
+    finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int count) {
+        add_partials(totals, partials + index, count);
+        add_partials(totals, partials + TOKENS * PITCH + index, count);
     });
 }

@@ -44,11 +44,70 @@ INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) 
             u32 bytes[4];
             load_matrices(bytes, shared_address(tile) + tile_offset(row, slab * 4 + k + second, ROWS));
 #pragma unroll
-            for (int i = 0; i < 4; ++i) a[k + i / 2][i % 2] = e4m3_pair(bytes[i] << 8), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i]);
+            for (int i = 0; i < 4; ++i) a[k + i / 2][i % 2] = e4m3_pair(bytes[i], 0), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i], 1);
         }
     } else {
 #pragma unroll
         for (int k = 0; k < 4; ++k) load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, ROWS));
+    }
+}
+
+// B fragments for tokens 8n .. 8n + 7, and steps k and k + 1 of a slab.
+INLINE void load_inputs(u32 (&b)[4], const u8* stage, int slab, int k, int n) {
+    load_matrices(b, shared_address(stage + INPUTS_AT) + tile_offset(n * 8 + lane_index() % 8, slab * 8 + 2 * k + lane_index() / 8, TOKENS));
+}
+
+// `scale` is for a lane's two rows.
+INLINE void add_scaled(float (&sums)[TOKENS / 2], const float (&part)[TOKENS / 2], float2 scale) {
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; ++i) sums[i] += part[i] * (i / 2 % 2 ? scale.y : scale.x);
+}
+
+// A warp multiplies a strip by one slab of a stage's x, on mma.sync.
+INLINE void multiply_slab(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
+    u32 a[4][4];
+    load_fragments(a, stage, strip, slab);
+#pragma unroll
+    for (int k = 0; k < 4; k += 2)
+#pragma unroll
+        for (int n = 0; n < TOKENS / 8; ++n) {
+            u32 b[4];
+            load_inputs(b, stage, slab, k, n);
+            mma(sums + n * 4, a[k], b[0], b[1]);
+            mma(sums + n * 4, a[k + 1], b[2], b[3]);
+        }
+}
+
+// The same for int4 and very few tokens, where expanding weights costs more than multiplying them.
+// Codes go in as they come out of their word, a second product takes their bias and zero point off,
+// and the scale is applied to the sums.
+INLINE void multiply_codes(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
+    constexpr int STEPS = GROUP < 64 ? GROUP / 16 : 4;  // that share a scale
+    const int lane = lane_index();
+    const Int4Record& record = reinterpret_cast<const Int4Record*>(stage)[slab / 2 * STRIPS + strip];
+    const uint4 four = record.words[slab % 2][lane];
+    const u32 words[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int first = 0; first < 4; first += STEPS) {
+        const uint2 group = record.groups[(slab % 2 * 64 + first * 16) / GROUP][lane / 4];
+        const u32 upper = unbiasing_pair<4>(high_twice(group.x), 0), lower = unbiasing_pair<4>(high_twice(group.y), 1);
+        const u32 offsets[4] = {upper, lower, upper, lower};
+        float part[TOKENS / 2] = {};
+#pragma unroll
+        for (int k = first; k < first + STEPS; k += 2)
+#pragma unroll
+            for (int n = 0; n < TOKENS / 8; ++n) {
+                u32 b[4];
+                load_inputs(b, stage, slab, k, n);
+#pragma unroll
+                for (int i = 0; i < 2; ++i) {
+                    u32 a[4];
+                    for (int reg = 0; reg < 4; ++reg) a[reg] = biased_pair<4>(words[k + i], reg);
+                    mma(part + n * 4, a, b[2 * i], b[2 * i + 1]);
+                    mma(part + n * 4, offsets, b[2 * i], b[2 * i + 1]);
+                }
+            }
+        add_scaled(sums, part, {widen(u16(group.x)), widen(u16(group.y))});
     }
 }
 
@@ -67,8 +126,9 @@ struct UnitScaler {
         return {rows[0][offset], rows[1][offset]};
     }
 
-    INLINE static void add(float (&sums)[TOKENS / 2], const float (&unit)[TOKENS / 2], float2 scale) {
-#pragma unroll
-        for (int i = 0; i < TOKENS / 2; ++i) sums[i] += unit[i] * (i / 2 % 2 ? scale.y : scale.x);
+    // Into L2. The four lanes that share these rows take turns.
+    INLINE void prefetch(int first, int count) const {
+        for (int unit = first + lane_index() % 4; unit < min(first + count, last_unit + 1); unit += 4)
+            for (int half = 0; half < 2; ++half) prefetch_line(rows[half] + i64(unit) * stride);
     }
 };

@@ -7,7 +7,7 @@ from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles
 
 pytestmark = pytest.mark.gpu
 
-TOKENS = [1, 9, 32, 33, 65, 128, 129, 256, 259, 515]
+TOKENS = [1, 9, 32, 33, 65, 96, 128, 129, 256, 259, 515]
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
@@ -87,7 +87,7 @@ def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
 
     for tokens, got, want in zip(TOKENS, *rig.both(run), strict=True):
         # On FP8 tensor cores the inputs are rounded as well, to three bits.
-        coded = isinstance(format, Fp8) and tokens > 256 and depth % 128 == 0 and rig.gpu.device.launcher.target.hopper
+        coded = isinstance(format, Fp8) and tokens > 96 and depth % 128 == 0 and rig.gpu.device.launcher.target.hopper
         for got_one, want_one, slack in zip(got, want, (4, 4, 32), strict=True):
             rig.assert_close(got_one, want_one, slack=slack * (2.0**-4 / rig.eps if coded else 1))
             assert np.linalg.norm(got_one - want_one) < (0.06 if coded else 2 * rig.eps) * np.linalg.norm(want_one)

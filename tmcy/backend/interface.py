@@ -54,7 +54,7 @@ class ModelShape:
 class Linear:
     """y = x Wᵀ + b, with `weight` [outputs, inputs]: contiguous, as checkpoints store it, or `Quantized`.
 
-    Where FP8 weights meet more than 256 tokens, a backend may round x to FP8 too.
+    Where FP8 weights meet more than 96 tokens, a backend may round x to FP8 too.
     """
 
     weight: Array | Quantized

@@ -18,8 +18,8 @@ HEAD_DIMS = (64, 128)
 MAX_GROUP = 16  # query heads to a KV head: the rows of one mma
 DECODE_RINGS = {  # by head size and KV bits: the ring's stages, and the thread blocks to an SM
     (128, 16): (3, 2),
-    (64, 16): (4, 2),
-    (128, 8): (4, 3),
+    (64, 16): (4, 3),
+    (128, 8): (3, 3),
     (64, 8): (4, 3),
     (128, 4): (4, 3),
     (64, 4): (4, 3),

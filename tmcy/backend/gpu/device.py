@@ -85,9 +85,11 @@ class CudaDevice:
     def holds(self, source: object) -> bool:
         return dlpack.on_gpu(source)
 
-    def adopt(self, source: object) -> Array:
+    def adopt(self, source: Any) -> Array:
         if not self.holds(source):
             return dlpack.host_array(source)
+        if getattr(source, "requires_grad", False):  # PyTorch will not export a parameter as it is
+            source = source.detach()
         array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
         if array.device.id != self.index:
             raise TypeError(f"the array is on GPU {array.device.id}, and the engine on GPU {self.index}")

@@ -20,6 +20,7 @@ from tmcy.backend.quantized import Fp8, Int4, Quantized
 # where quantised weights must first be expanded for it.
 HOPPER_LIMITS = {16: 256, 8: 256, 4: 512}
 PORTABLE_LIMITS = {16: 64, 8: 256, 4: 256}
+FP8_CORE_LIMIT = 96  # beyond this, FP8 tensor cores beat expanding FP8 weights in registers
 
 
 def layer_matrices(shape: ModelShape) -> list[tuple[int, int]]:
@@ -42,14 +43,16 @@ class Products:
         inputs = max_tokens * max(depth for _, depth in matrices)
         if any(isinstance(format, Int4) and format.reordered for format in shape.formats):
             self._arranged = arena.empty((inputs,), shape.dtype)
-        if max_tokens <= self._limits[16]:
+        fp8 = launcher.target.hopper and any(isinstance(format, Fp8) for format in shape.formats)
+        self._fp8_cores = False
+        if max_tokens <= (FP8_CORE_LIMIT if fp8 else self._limits[16]):
             return
         self._cublas = CublasLt(launcher, arena)
         self._gate_up = arena.empty((max_tokens * 2 * shape.intermediate,), shape.dtype)
-        self._fp8_cores = launcher.target.hopper and self._cublas.has_block_scales
+        self._fp8_cores = fp8 and self._cublas.has_block_scales
         if shape.formats:
             self._expanded = arena.empty((max(height * depth for height, depth in matrices),), shape.dtype)
-        if self._fp8_cores and any(isinstance(format, Fp8) for format in shape.formats):
+        if self._fp8_cores:
             self._coded = Coded(arena.empty((inputs,), np.uint8), arena.empty((inputs // UNIT,), np.float32))
 
     def variants(self) -> set[Variant]:
@@ -83,11 +86,18 @@ class Products:
         next_norm: Norm | None = None,
     ) -> None:
         self._check(x, linear, out)
-        ready, self._ready = self._ready, None
-        if len(x) > self._limits[Encoding.of(quantized.format_of(linear.weight)).bits]:
-            self._many_tokens(mode, x, linear, out, norm)
-            return
+        format = quantized.format_of(linear.weight)
+        if len(x) > FP8_CORE_LIMIT and isinstance(format, Fp8) and self._fp8_cores and x.shape[1] % UNIT == 0:
+            self._on_fp8_cores(mode, x, linear, out, norm)
+        elif len(x) > self._limits[Encoding.of(format).bits]:
+            self._on_plain_weights(mode, x, linear, out, norm)
+        else:
+            self._on_own_gemm(mode, x, linear, out, norm, next_norm)
 
+    def _on_own_gemm(
+        self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None, next_norm: Norm | None
+    ) -> None:
+        ready, self._ready = self._ready, None
         ends = begins = None
         if norm and ready and ready[:2] == (x.data.ptr, len(x)) and ready[2] is norm:
             x, ends = self.normed[: len(x)], ready[3]
@@ -122,23 +132,20 @@ class Products:
         self.rowwise.arrange(x, order, arranged := _shaped(self._arranged, x.shape))
         return arranged
 
-    def _many_tokens(self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None) -> None:
-        weight = linear.weight
-        if self._fp8_cores and isinstance(quantized.format_of(weight), Fp8) and weight.shape[1] % UNIT == 0:
-            # cuBLASLt takes FP8 tokens four at a time. The few left over stay in 16 bits.
-            count, depth = len(x) // 4 * 4, x.shape[1]
-            coded = Coded(
-                _shaped(self._coded.codes, (count, depth)), _shaped(self._coded.scales, (depth // UNIT, count))
-            )
-            if norm:
-                x = self._normalize(x, norm, coded)
-            else:
-                self.rowwise.arrange(x, None, x[:count], coded)
-            self._through_cublas(mode, coded, linear, out[:count])
-            if count < len(x):
-                self.gemm(mode, x[count:], linear, out[count:])
-            return
+    def _on_fp8_cores(self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None) -> None:
+        """cuBLASLt takes FP8 tokens four at a time. The few left over stay in 16 bits."""
+        count, depth = len(x) // 4 * 4, x.shape[1]
+        coded = Coded(_shaped(self._coded.codes, (count, depth)), _shaped(self._coded.scales, (depth // UNIT, count)))
+        if norm:
+            x = self._normalize(x, norm, coded)
+        else:
+            self.rowwise.arrange(x, None, x[:count], coded)
+        self._through_cublas(mode, coded, linear, out[:count])
+        if count < len(x):
+            self.gemm(mode, x[count:], linear, out[count:])
 
+    def _on_plain_weights(self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None) -> None:
+        weight = linear.weight
         x = self._arrange(self._normalize(x, norm) if norm else x, linear)
         if isinstance(weight, Quantized):
             linear = Linear(_shaped(self._expanded, weight.shape), linear.bias)
@@ -146,6 +153,7 @@ class Products:
         self._through_cublas(mode, x, linear, out)
 
     def _through_cublas(self, mode: Mode, x: Array | Coded, linear: Linear, out: Array) -> None:
+        self._ready = None
         if mode is not Mode.GATE:
             self._cublas(x, linear, out, add=mode is Mode.ADD)
             return

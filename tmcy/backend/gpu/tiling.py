@@ -14,6 +14,7 @@ HOPPER_TOKEN_TILES = (8, 16, 32, 64, 96, 128, 192, 256)
 PORTABLE_TOKEN_TILES = (16, 32, 64)
 MAX_STAGES = 16
 MAX_CLUSTER = 8
+MEMORY_BYTES_PER_US = 3.1e6
 SHARED_BYTES = 222 * 1024  # of an SM, less what three blocks' barriers and the system take
 
 
@@ -55,13 +56,13 @@ class Tiling(NamedTuple):
     def blocks_by_registers(self) -> int:
         """How many blocks an SM's registers can hold without spills: sums, fragments and the rest."""
         sums = self.tokens if self.encoding.bits == 8 else self.tokens // 2
-        registers = sums + (52 if self.encoding.bits == 16 else 72)
+        registers = sums + (52 if self.encoding.bits == 16 else 64)
         warps = 4 * (512 // (_ceil(registers, 8) * 8))  # each of four schedulers has 512 registers a lane
         return max(1, min(warps // (self.threads // 32), 3))
 
     def shared_bytes(self, partial_tiles: int = 1) -> int:
-        """The ring's memory, which ends up holding that many tiles of partial sums and three spare rows."""
-        partials = (partial_tiles * self.tokens + 3) * (self.rows + 4) * 4
+        """The ring's memory, which ends up holding that many tiles of partial sums."""
+        partials = partial_tiles * self.tokens * (self.rows + 4) * 4
         return ALIGNMENT_BYTES + max(self.stages * self.stage_bytes, partials)
 
 
@@ -98,27 +99,58 @@ def candidates(work: Product) -> Iterator[Tiling]:
                 yield ring._replace(stages=stages, splits=splits, sharers=sharers)
 
 
-def estimate(work: Product, tiling: Tiling, multiprocessors: int) -> float:
-    """Microseconds. The constants are fitted to whole layers timed on an H100."""
-    token_tiles = max(work.experts, 1) * _ceil(work.tokens, tiling.tokens)
-    cluster = tiling.splits * tiling.sharers
-    blocks = token_tiles * _ceil(work.height, tiling.rows * tiling.sharers) * cluster
+class Costs(NamedTuple):
+    """The terms of `estimate`, in microseconds unless they are shares. `bench/tilings.py` fits them."""
+
+    l2: float = 0.26  # a megabyte through L2
+    flop: float = 0.05  # a million of them on one SM
+    weight_16: float = 1.0  # handling a million weights on one SM, by format
+    weight_8: float = 24.0
+    weight_4: float = 19.0
+    refill: float = 3.2  # one round of the ring
+    step: float = 0.17
+    serial: float = 3.2  # how much slower a warpgroup works with nothing to overlap
+    wave: float = 0.74
+    block: float = 0.17
+    split: float = 0.71  # having splits at all
+    each_split: float = 0.049
+    sharing: float = 0.14
+    tile: float = 4.4  # the epilogue of 64 × 128 outputs
+    split_tile: float = 3.7
+    whole_sm: float = 0.16  # leaving no room for the next kernel to start
+    short_rows: float = 0.051  # the share of bandwidth lost by reading 128 bytes of a row at a time
+    short_tiles: float = 0.024  # and by tiles of 64 rows
+    imbalance: float = 0.13  # the share lost while SMs stand idle
+
+
+COSTS = Costs()
+
+
+def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs = COSTS) -> float:
+    """A score to rank tilings by: a soft maximum of what bounds the main loop, plus what surrounds it."""
+    bits, experts, cluster = work.encoding.bits, max(work.experts, 1), tiling.splits * tiling.sharers
+    blocks = experts * _ceil(work.tokens, tiling.tokens) * _ceil(work.height, tiling.rows * tiling.sharers) * cluster
     load = _ceil(blocks, multiprocessors - (0 if cluster <= 2 else 12 if cluster <= 6 else 20))  # clusters strand SMs
-    waves = _ceil(load, min(SHARED_BYTES // tiling.shared_bytes(), tiling.blocks_by_registers))
-    steps = _ceil(_ceil(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
-    depth, weight_bytes = steps * tiling.slabs * SLAB_WIDTH, work.encoding.bits / 8
-    per_weight = 2 * tiling.tokens / 6.5e6 + (5e-6 if work.encoding.bits < 16 else 0)
+    resident = min(SHARED_BYTES // tiling.shared_bytes(), tiling.blocks_by_registers)
+    waves, steps = _ceil(load, resident), _ceil(_ceil(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
+    depth = steps * tiling.slabs * SLAB_WIDTH
+    handling = costs.weight_16 if bits == 16 else costs.weight_8 if bits == 8 else costs.weight_4
+    per_weight = (2 * tiling.tokens * costs.flop + handling) / 1e6
+    waste = costs.short_rows * (tiling.slabs * bits == 16 and bits > 4) + costs.short_tiles * (tiling.rows == 64)
 
     bounds = (
-        max(work.experts, 1) * work.height * work.depth * weight_bytes / 3.1e6,
-        blocks * depth * (tiling.rows * weight_bytes + 2 * tiling.tokens / tiling.sharers) / 6.6e6,
+        experts * work.height * work.depth * bits / 8 / MEMORY_BYTES_PER_US * (1 + waste),
+        blocks * depth * (tiling.rows * bits / 8 + 2 * tiling.tokens / tiling.sharers) * costs.l2 / 1e6,
         load * depth * tiling.rows * per_weight,
-        waves * steps / tiling.stages * 1.15,
-        waves * steps * 0.2,
+        waves * steps / tiling.stages * costs.refill,
+        waves * (steps * costs.step + depth * 64 * per_weight * costs.serial),
     )
-    starts = waves * (1.7 + 0.76 * (tiling.splits > 1) + 0.23 * (tiling.sharers > 1))
-    epilogues = load * tiling.tokens * tiling.rows / 8192 * (1.7 if tiling.splits > 1 else 2.4)
-    return sum(bound**4 for bound in bounds) ** 0.25 + starts + epilogues
+    loop = sum(bound**4 for bound in bounds) ** 0.25 * (1 + costs.imbalance * (1 - blocks / load / multiprocessors))
+    meeting = (
+        costs.split * (tiling.splits > 1) + costs.each_split * tiling.splits + costs.sharing * (tiling.sharers > 1)
+    )
+    epilogue = tiling.tokens * tiling.rows / 8192 * (costs.split_tile if tiling.splits > 1 else costs.tile)
+    return loop + waves * (costs.wave + meeting) + load * (costs.block + epilogue) + costs.whole_sm * (resident == 1)
 
 
 @cache
