@@ -26,7 +26,7 @@ WINDOW = 2048
 FORMATS: dict[str, dict[str, Any]] = {
     "plain": {},
     "fp8": {"quantization": "fp8"},
-    "fp8-short-steps": {"quantization": "fp8", "max_prefill_token_num": 256},  # activations stay 16-bit, as in decode
+    "fp8-short-steps": {"quantization": "fp8", "max_prefill_token_num": 64},  # activations stay 16-bit, as in decode
     "int4": {"quantization": "int4"},
     "kv8": {"quant_policy": 8},
     "kv4": {"quant_policy": 4},

@@ -81,7 +81,7 @@ def distance(logits, exact):
 def test_a_format_equals_its_dequantised_model(make_checkpoint, tmp_path, device, case):
     family, scheme, changes = CASES[case]
     model = make_checkpoint(family, quantization_config=scheme, **changes)
-    with open_engine(model, device, max_prefill_token_num=150) as engine:
+    with open_engine(model, device, max_prefill_token_num=90) as engine:  # longer FP8 steps round activations too
         assert_matches(engine, plain_copy(model, tmp_path), random_ids(200), 6, device)
 
 
