@@ -47,8 +47,8 @@ def test_config_files_are_read_as_saved_and_flags_override_them(tmcy, tiny_chat,
     assert "session_len is 8" in tmcy(*command).err
     assert tmcy(*command, "--session-len", "64").out == "a-b\n"
     assert tmcy(*command, "--session-len", "64", "--stop", "-").out == "a\n"
-    engine.write_text('{"sesion_len": 8}')
-    assert "engine.json: unknown engine setting 'sesion_len'; did you mean 'session_len'?" in tmcy(*command).err
+    engine.write_text('{"tp": 1,\n"sesion_len": 8}')
+    assert "engine.json, line 2: unknown engine setting 'sesion_len'; did you mean" in tmcy(*command).err
 
 
 def test_chat_remembers_until_end_and_survives_a_failed_turn(tmcy, model, tiny_chat):

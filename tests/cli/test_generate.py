@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -158,3 +159,9 @@ def test_of_two_nodes_only_the_leader_reads_and_writes(tmcy, model, tmp_path):
     result = launch("-m", "tmcy", *command, "-o", str(tmp_path / "out.jsonl"), "--tp", "2", "--nnodes", "2")
     assert result.returncode == 0, result.stderr
     assert records((tmp_path / "out.jsonl").read_text()) == records(tmcy(*command).out)
+
+
+def test_an_ascii_locale_still_gets_the_answer(model):
+    command = [sys.executable, "-m", "tmcy", "generate", *model, "hi", "--regex", r"\x{f6}"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert result.stdout == "ö\n".encode()

@@ -26,7 +26,7 @@ def test_sampling_settings_do_nothing_without_do_sample():
     [
         *[("temperature", value) for value in (float("nan"), float("inf"), -1, "hot", 10**400, True)],
         *[("max_new_tokens", value) for value in (-1, 1.5, "8", 2**31)],
-        *[("stop_token_ids", value) for value in (5, "ab", [-1], [[]], [[1, [2]]], [1.0])],
+        *[("stop_token_ids", value) for value in (5, "ab", [-1], [[]], [[1, [2]]], [1.5])],
         *[("logit_bias", value) for value in ([1], {"a": 1}, {1: float("nan")}, {-1: 1})],
         *[("stop_words", value) for value in ([""], [1], 7)],
         ("top_p", 1.01),
@@ -53,7 +53,7 @@ def test_a_malformed_value_is_refused_by_name(name, value):
 
 def test_numpy_values_and_json_keys_become_plain_ones():
     config = GenerationConfig(
-        max_new_tokens=np.int64(3), stop_token_ids=[np.int32(4), np.array([5, 6])], logit_bias={"7": np.float32(1)}
+        max_new_tokens=3.0, stop_token_ids=[np.int32(4), np.array([5, 6])], logit_bias={"7": np.float32(1)}
     )
     assert type(config.max_new_tokens) is int
     assert config.stop_phrases == [(4,), (5, 6)]

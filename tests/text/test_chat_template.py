@@ -69,6 +69,7 @@ def test_messages_in_openais_form_render_like_plain_ones(llama3):
     [
         ([], "no messages"),
         ([{"content": "hi"}], "message 0 must be a dict with a 'role'"),
+        ([{"role": "User ", "content": "hi"}], "did you mean 'user'"),
         ([{"role": "user"}], "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "takes only text"),
         ([{"role": "user", "content": object()}], "JSON's types"),

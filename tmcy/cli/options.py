@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
-from tmcy.core.files import parse_json, read_json
+from tmcy.core.files import parse_json, read_json, read_settings
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline, pipeline
 from tmcy.pipeline.api import LOG_LEVELS
@@ -156,11 +156,7 @@ def _engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
 
 
 def _from_file(path: str | None, build: Callable[[dict[str, Any]], T]) -> T:
-    values = {} if path is None else read_json(path)
-    try:
-        return build(values)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    return build({}) if path is None else read_settings(path, build)
 
 
 def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]]) -> None:

@@ -78,7 +78,7 @@ class ResultsFile:
 
     def _digest(self, slot: Slot) -> str:
         item, choice = slot
-        asked = json.dumps([self._setting, item.prompt, item.id, vars(item.config), choice])
+        asked = json.dumps([self._setting, item.prompt, item.id, vars(item.config), choice], sort_keys=True)
         return hashlib.blake2b(asked.encode(), digest_size=6).hexdigest()
 
 

@@ -23,7 +23,8 @@ def show(value: object) -> str:
 
 def integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        is_whole = isinstance(value, float) and value.is_integer()  # as a table with gaps exports its integers
+        if isinstance(value, bool) or not (is_whole or isinstance(value, numbers.Integral)):
             raise ValueError(f"{name} must be an integer, not {show(value)}")
         value = int(value)
     if value < low:

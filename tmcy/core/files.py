@@ -9,8 +9,10 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _UNDECODED = re.compile("[\ud800-\udfff\0]")  # what the error handlers below leave for bad bytes
 
@@ -42,10 +44,20 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The JSON object that a file holds."""
-    value = parse_json(read_text(path), os.fspath(path))
-    if not isinstance(value, dict):
-        raise ValueError(f"{os.fspath(path)}, line 1: expected a JSON object, in braces")
-    return value
+    return _parse_object(read_text(path), os.fspath(path))
+
+
+def read_settings(path: str | os.PathLike[str], build: Callable[[dict[str, Any]], T]) -> T:
+    """`build` of a file's JSON object. A complaint gains the file's name, and the line of the key it is about."""
+    text, name = read_text(path), os.fspath(path)
+    values = _parse_object(text, name)
+    try:
+        return build(values)
+    except ValueError as error:
+        key = next((word for word in re.findall(r"[\w-]+", str(error)) if word in values), None)
+        start = text.find(f'"{key}"')
+        line = text.count("\n", 0, max(start, 0)) + 1
+        raise ValueError(f"{name}, line {line}: {error}" if start >= 0 else f"{name}: {error}") from None
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
@@ -57,6 +69,13 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise ValueError(f"{name}, line {line}, column {error.colno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise ValueError(f"{name}, line {first_line}: the JSON is nested too deeply") from None
+
+
+def _parse_object(text: str, name: str) -> dict[str, Any]:
+    value = parse_json(text, name)
+    if not isinstance(value, dict):
+        raise ValueError(f"{name}, line 1: expected a JSON object, in braces")
+    return value
 
 
 def _label(encoding: str) -> str:

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from tmcy.core import checks
-from tmcy.core.files import read_json
+from tmcy.core.files import read_settings
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline
 from tmcy.serve.chat import ChatExchange
@@ -126,14 +126,13 @@ def _add_sleep_routes(app: FastAPI, engine: TurboMind, allowed: bool) -> None:
 
 
 def _model_defaults(directory: Path) -> dict[str, Any]:
+    def sampling_part(given: dict[str, Any]) -> dict[str, Any]:
+        defaults = {name: given[name] for name in _OPENAI_DEFAULTS if given.get(name) is not None}
+        GenerationConfig(**defaults)  # a bad one is reported now, and not to every client
+        return defaults
+
     path = directory / "generation_config.json"
-    given = read_json(path) if path.is_file() else {}
-    defaults = {name: given[name] for name in _OPENAI_DEFAULTS if given.get(name) is not None}
-    try:
-        GenerationConfig(**defaults)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    return defaults
+    return read_settings(path, sampling_part) if path.is_file() else {}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

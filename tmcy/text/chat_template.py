@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -16,11 +17,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tmcy.core import checks
-from tmcy.core.files import read_json, read_text
+from tmcy.core.files import read_json, read_settings, read_text
 from tmcy.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jinja2 import Template
+
+_ROLES = ("system", "user", "assistant", "tool")
 
 _MARKER_TEMPLATE = (
     "{% for message in messages %}"
@@ -74,9 +77,11 @@ class ChatTemplateConfig:
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> ChatTemplateConfig:
-        values = read_json(path)
-        checks.known_keys("chat template setting", values, [field.name for field in fields(cls)])
-        return cls(**values)
+        def build(values: dict[str, Any]) -> ChatTemplateConfig:
+            checks.known_keys("chat template setting", values, [field.name for field in fields(cls)])
+            return cls(**values)
+
+        return read_settings(path, build)
 
     @property
     def markers(self) -> dict[str, tuple[str, str]] | None:
@@ -181,6 +186,9 @@ def _turn(message: Any, index: int) -> dict[str, Any]:
     """A message in OpenAI's form, as templates expect it: text for content, and tool arguments parsed."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"message {index} must be a dict with a 'role' and a 'content', not {checks.show(message)}")
+    meant = unicodedata.normalize("NFKC", message["role"]).lower().strip(" .")
+    if meant != message["role"] and meant in _ROLES:  # templates have roles of their own, and print any they are given
+        raise ValueError(f"message {index} has the role {message['role']!r}; did you mean {meant!r}?")
     turn = {key: value for key, value in message.items() if value is not None}
     calls = turn.get("tool_calls")
     content = turn.get("content", "" if calls else None)
