@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from tests.pipeline.support import exactly, open_pipeline, saying, tokens_until_idle
+from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import log_softmax, random_ids
+from tests.text.forms import write_form
 from tmcy import ChatTemplateConfig, GenerationConfig, Response, pipeline
 
 EOS = 2
@@ -133,3 +135,12 @@ def test_a_template_config_changes_the_system_message_and_the_stops(tiny_chat):
     with pipeline(tiny_chat.path, {"device": "cpu", "cache_max_entry_count": 8}, template) as pipe:
         assert pipe.chat_template.render([{"role": "user", "content": "a"}]).startswith("<|im_start|>system\nBe brief")
         assert pipe("Hello", saying("Hi! More")).text == "Hi"
+
+
+def test_a_sentencepiece_answer_keeps_its_first_space_only_where_it_means_something(tmp_path):
+    with open_pipeline(write_checkpoint(write_form(tmp_path, "llama2"))) as pipe:
+        [word] = pipe.tokenizer.encode("the", add_special_tokens=False)
+        twice = GenerationConfig(logit_bias={word: 100}, max_new_tokens=2)
+        assert both_ways(pipe, twice).text == "the the"
+        assert pipe("and", twice, do_preprocess=False).text == " the the"
+        assert both_ways(pipe, saying(" the 🦜")).text == " the 🦜"

@@ -35,7 +35,7 @@ class Answer:
         self._phrases = StopPhrases(job.stop_phrases)
         self._detokenizer = Detokenizer(
             tokenizer.plain_spellings if job.asked.skip_special_tokens else tokenizer.spellings,
-            drop_first_space=job.starts_text and tokenizer.prefixes_space,
+            job.drops_first_space,
         )
         self._strings = StopStrings(job.stop_strings) if job.stop_strings else None
         self._taken = 0  # ids read from the engine

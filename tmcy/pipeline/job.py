@@ -26,7 +26,8 @@ class Job:
         config: What the engine is given.
         stop_strings: Matched on the text, by the pipeline.
         stop_phrases: The ids on which the engine will stop, EOS included.
-        starts_text: The answer is a text of its own, not the rest of the prompt's.
+        drops_first_space: The tokenizer's space before a text is no part of this answer. It is part of
+            one that continues the prompt's text, or that a grammar has spelt out.
         keeps_stop_ids: Report the stop token among the ids, though not in the text.
     """
 
@@ -35,7 +36,7 @@ class Job:
     config: GenerationConfig
     stop_strings: list[str]
     stop_phrases: list[tuple[int, ...]]
-    starts_text: bool
+    drops_first_space: bool
     keeps_stop_ids: bool = False
     index: int = 0
     choice: int = 0
@@ -88,7 +89,8 @@ class JobMaker:
                 raise ValueError(f"scoring needs a prompt of at least 2 tokens, not {len(input_ids)}")
             lowered.prompt_logprobs = asked.prompt_logprobs or 0
         phrases = lowered.stop_phrases + [(token,) for token in self._eos_ids if not asked.ignore_eos]
-        return Job(input_ids, asked, lowered, stop_strings, phrases, starts_text=is_turn)
+        drops_first_space = self._tokenizer.prefixes_space and is_turn and not _has_grammar(asked)
+        return Job(input_ids, asked, lowered, stop_strings, phrases, drops_first_space)
 
     def _encode(self, prompt: Any, templated: bool, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
         """The prompt's ids, and whether they end at the start of the assistant's turn."""
@@ -125,7 +127,7 @@ class JobMaker:
         """
         if not config.bad_words:
             return {}
-        if config.response_format is not None and config.response_format.get("type") != "text":
+        if _has_grammar(config):
             raise ValueError("bad_words and response_format cannot be combined; use bad_token_ids")
         added = self._tokenizer.added_ids
         banned = [added[word] for word in config.bad_words if word in added]
@@ -135,3 +137,7 @@ class JobMaker:
             "bad_token_ids": [*(config.bad_token_ids or ()), *banned],
             "response_format": text_without(config.bad_words, set(added.values()) - set(self._eos_ids)),
         }
+
+
+def _has_grammar(config: GenerationConfig) -> bool:
+    return config.response_format is not None and config.response_format.get("type") != "text"

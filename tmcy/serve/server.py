@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import socket
+import ssl
 import sys
 
 import uvicorn
@@ -42,7 +43,10 @@ def make_server(
         ssl_certfile=certificate,
         ssl_keyfile=key,
     )
-    config.load()
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        raise ValueError(f"{certificate} and {key} are not a certificate and its key in PEM form: {error}") from None
     return uvicorn.Server(config)
 
 
