@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import numbers
 import os
 import threading
 import weakref
@@ -71,6 +72,8 @@ class TurboMind:
             session_len=given.session_len or self.model_config.context_length,
             max_batch_size=given.max_batch_size or default_batch_size(self.device),
         )
+        if (given.session_len or 0) > (reach := self.model_config.context_length):
+            logger.warning("session_len is %d, but the model is made for at most %d tokens", given.session_len, reach)
         world = open_world(len(devices), nnodes=given.nnodes, node_rank=given.node_rank, timeout=given.rank_timeout)
         self._ranks = [Rank(index, device, world[index], self.config) for index, device in enumerate(devices)]
         self._ffi_ctx_factory = ffi_ctx_factory
@@ -162,7 +165,7 @@ class TurboMind:
         """
         with self._lifecycle("update_weights") as first:
             stores = [_awake_store(rank, "update_weights") for rank in self._ranks]
-            bucket = on_host = stores[0].weights.check(named_tensors)
+            bucket = on_host = stores[0].weights.check(_as_pairs(named_tensors))
             if len(self._ranks) > 1 or self.config.tp > 1:
                 device = first.device
                 on_host = {name: device.to_host(x) if device.holds(x) else x for name, x in bucket.items()}
@@ -182,15 +185,15 @@ class TurboMind:
             stores = [_created_store(rank, "missing_weights") for rank in self._ranks]
             return list(dict.fromkeys(name for store in stores for name in store.unfilled()))
 
-    def sleep(self, index: int, level: int = 1) -> None:
+    def sleep(self, index: int = 0, level: int = 1) -> None:
         """Cancel every request and give back the device memory. Level 1 keeps the weights on the host; 2 does not."""
         level = checks.integer("level", level, 1, 2)
         with self._lifecycle("sleep", index):
             self._leading_node("sleep").sleep(keep_weights=level == 1)
 
-    def wake_up(self, index: int, tags: Iterable[str] = ("default",)) -> None:
+    def wake_up(self, index: int = 0, tags: Iterable[str] = ("default",)) -> None:
         """Take back memory: "weights", "kv_cache", or "default" for both. Serving resumes when both are awake."""
-        listed = [checks.choice("a tag", tag, _TAGS) for tag in ([tags] if isinstance(tags, str) else tags)]
+        listed = [checks.choice("a tag", tag, _TAGS) for tag in ([tags] if isinstance(tags, str) else tags or ())]
         if not listed:
             raise ValueError(f"wake_up needs at least one of the tags {', '.join(map(repr, _TAGS))}")
         with self._lifecycle("wake_up", index):
@@ -265,7 +268,7 @@ class TurboMind:
             yield rank
 
     def _rank(self, index: int) -> Rank:
-        if index not in range(len(self._ranks)):
+        if not isinstance(index, numbers.Integral) or index not in range(len(self._ranks)):
             allowed = f"0 to {len(self._ranks) - 1}" if len(self._ranks) > 1 else "0, the only rank"
             raise IndexError(f"index must be {allowed} on this node, not {checks.show(index)}")
         return self._ranks[index]
@@ -292,6 +295,15 @@ def _open_devices(config: TurbomindEngineConfig) -> list[Device]:
     first, *others = config.devices or range(config.local_ranks)
     device = open_device(config.device, first)
     return [device, *(open_device(device.kind, index) for index in others)]
+
+
+def _as_pairs(named_tensors: Any) -> list[tuple[str, Any]]:
+    items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    pairs = list(items) if isinstance(items, Iterable) else [items]
+    for pair in pairs:
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError(f"update_weights takes a dict of arrays, or (name, array) pairs; not {checks.show(pair)}")
+    return pairs
 
 
 def _created_store(rank: Rank, call: str) -> WeightStore:

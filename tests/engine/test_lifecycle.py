@@ -128,3 +128,29 @@ def test_a_checkpoint_that_fails_to_load_leaves_no_thread(tiny, tmp_path, device
 def test_metrics_can_be_switched_off(tiny):
     with open_engine(tiny, "cpu", enable_metrics=False) as engine:
         assert engine.get_schedule_metrics(0) is None
+
+
+def test_a_mistaken_argument_is_named_and_changes_nothing(tiny):
+    async def coroutine():
+        pass
+
+    with open_engine(tiny, "cpu") as engine:
+        request = engine.create_request()
+        for call, error, named in [
+            (lambda: engine.update_weights(None), TypeError, "dict of arrays"),
+            (lambda: engine.update_weights(list(tiny.tensors.values())), TypeError, "pairs"),
+            (lambda: engine.wake_up(0, None), ValueError, "tags"),
+            (lambda: engine.get_weights(0.0), IndexError, "index"),
+            (lambda: request.end("seven"), ValueError, "session's id"),
+            (lambda: request.forward([1], callback=coroutine), TypeError, "plain function"),
+            (lambda: request.forward([1], callback=7), TypeError, "callable"),
+        ]:
+            with pytest.raises(error, match=named):
+                call()
+        assert (str(generate(engine, [1]).status), engine.weight_version) == ("FINISH", 0)
+
+
+def test_a_session_len_beyond_the_models_or_the_caches_is_warned_of(tiny, caplog):
+    with open_engine(tiny, "cpu", session_len=4000, cache_max_entry_count=40) as engine:
+        assert engine.session_len == 2560
+    assert "made for at most 2048" in caplog.text and "holds 2560 tokens" in caplog.text

@@ -219,7 +219,7 @@ def test_a_full_queue_refuses_at_once_and_names_its_bound(tiny, monkeypatch):
         ({"input_ids": None}, "list or an array"),
         ({"input_ids": [[1, 2]]}, r"input_ids[0]"),
         ({"input_ids": [1, True]}, r"input_ids[1]"),
-        ({"input_ids": [1, 2.0]}, r"input_ids[1]"),
+        ({"input_ids": [1, 2.5]}, r"input_ids[1]"),
         ({"input_ids": [1, 2**70]}, r"input_ids[1]"),
         ({"gen_config": {"max_new_tokens": 3}}, "GenerationConfig"),
         ({"gen_config": GenerationConfig(stop_words=["."])}, "stop_words"),

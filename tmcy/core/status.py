@@ -20,6 +20,9 @@ class Status(IntEnum):
     NO_QUEUE = 10  # it was submitted on a dummy node
     OUT_OF_MEMORY = 11  # no room for the request's own tensors
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Refusal(Exception):
     """Why a request cannot be served. It becomes the request's status and error, and is never raised to a user."""

@@ -75,4 +75,4 @@ def size_text(nbytes: float) -> str:
         if nbytes < 1024:
             return f"{nbytes:.4g} {unit}"
         nbytes /= 1024
-    return f"{nbytes:.4g} GiB"
+    return f"{nbytes:,.2f} GiB"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,8 @@ class ModelRequest:
         """
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be callable, not {type(callback).__name__}")
+        if inspect.iscoroutinefunction(callback):
+            raise TypeError("callback must be a plain function; from a coroutine, await or iterate the output")
         inputs = input_ids, input_embeddings, input_embedding_ranges
         output = self._intake.submit(
             self._owner, inputs, gen_config, session, streaming=bool(stream_output), callback=callback
@@ -59,4 +62,4 @@ class ModelRequest:
 
     def end(self, session_id: int) -> Status:
         """Forget an idle session. Returns OK, or INVALID if there is none, or CONFLICT if it is running."""
-        return self._intake.end_session(session_id)
+        return self._intake.end_session(SessionParam(session_id).id)

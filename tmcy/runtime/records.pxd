@@ -74,4 +74,4 @@ cdef struct Step:
 
 
 cdef inline int ceil_div(int count, int size) noexcept nogil:
-    return (count + size - 1) // size
+    return <int>((<unsigned>count + size - 1) // <unsigned>size)
