@@ -14,7 +14,7 @@ CUDA ?= $(shell $(PYTHON) -c 'import ctypes as c; driver, version = c.CDLL("libc
 TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 RUNTIME := $(wildcard tmcy/runtime/*.pyx tmcy/runtime/*.pxd)
 
 .PHONY: demo install test lint sanitize clean
