@@ -116,5 +116,5 @@ def test_waking_without_room_says_so_and_can_be_tried_again(tiny):
             engine.wake_up(0)
         assert engine.is_sleeping and engine.memory_usage()["workspace"] == 0
         trainer.close()
-        engine.wake_up(0)
+        engine.wake_up(0, ["kv_cache"])  # the weights did fit
         tiny.assert_greedy(PROMPT, generate(engine, PROMPT).token_ids, "cpu")

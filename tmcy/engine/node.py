@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tmcy.checkpoint import ModelConfig
@@ -92,6 +92,10 @@ class Node:
     def wake_up(self, parts: Collection[str]) -> None:
         self.check_alive()
         try:
+            if len(self.asleep.intersection(parts)) == 2:
+                with suppress(MemoryError):  # one at a time, then, to wake what fits and name what does not
+                    self._on_every_rank("restore", sorted(self.asleep))
+                    self.asleep.clear()
             for part in ("weights", "kv_cache"):
                 if part in parts and part in self.asleep:
                     self._on_every_rank("restore", [part])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from tmcy.backend.interface import Device
@@ -63,16 +66,23 @@ class Rank:
     def release(self, keep_weights: bool) -> None:
         assert self.engine is not None and self.store is not None
         self.cache_resident = False
-        self.engine.release_memory()
-        self.store.release(keep=keep_weights)
+        with self._meanwhile(partial(self.store.release, keep=keep_weights)):
+            self.engine.release_memory()
 
     def restore(self, parts: Collection[str]) -> None:
+        """If the weights find no room, the cache gives its own back."""
         assert self.engine is not None and self.store is not None
-        if "weights" in parts:
+        if "kv_cache" not in parts:
             self.store.restore()
-        if "kv_cache" in parts:
-            self.engine.restore_memory()
-            self.cache_resident = True
+            return
+        try:
+            with self._meanwhile(self.store.restore) if "weights" in parts else nullcontext():
+                self.engine.restore_memory()
+        except BaseException:
+            self.cache_resident = False
+            self.engine.release_memory()
+            raise
+        self.cache_resident = True
 
     def write(self, bucket: Mapping[str, Any]) -> None:
         assert self.store is not None
@@ -112,3 +122,17 @@ class Rank:
         if self.store is not None:
             with self.device.activate():
                 self.store.close()
+
+    @contextmanager
+    def _meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+        """Do `work` on another thread, on this one's stream: the weights cross the bus while the cache is mapped."""
+        stream = self.device.current_stream()
+
+        def on_device() -> None:
+            with self.device.activate(stream):
+                work()
+
+        with ThreadPoolExecutor(1) as pool:
+            done = pool.submit(on_device)
+            yield
+        done.result()
