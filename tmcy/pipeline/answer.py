@@ -17,9 +17,10 @@ from tmcy.turbomind import TurboMind
 ERROR_CODES = {
     Status.INVALID: "invalid_request",
     Status.TOO_LONG: "context_length_exceeded",
-    Status.CONFLICT: "request_conflict",
     Status.BUSY: "engine_unavailable",
     Status.INACTIVE: "engine_unavailable",
+    Status.NO_QUEUE: "engine_unavailable",
+    Status.OUT_OF_MEMORY: "out_of_memory",
 }
 """Any other failure is an "internal_error"."""
 

@@ -21,7 +21,7 @@ class Response:
         index: The prompt's place in the input.
         choice: Which of the prompt's `n` answers this is.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
-        error_code: "invalid_request", "context_length_exceeded", "request_conflict",
+        error_code: "invalid_request", "context_length_exceeded", "out_of_memory",
             "engine_unavailable" or "internal_error".
     """
 

@@ -13,7 +13,6 @@ encode_json = json.JSONEncoder(separators=(",", ":")).encode
 _STATUS_OF_CODE = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
-    "request_conflict": 409,
     "engine_unavailable": 503,
 }
 
