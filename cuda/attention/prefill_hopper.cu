@@ -142,7 +142,7 @@ INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
     if (threadIdx.x == 0)
         to.queries.send([&](u32 tile, Barrier& full) {
             full.arrive_expecting(TILE_BYTES);
-            copy_box(tile, args.queries, layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH, job.work.token, 0,
+            copy_box(tile, args.queries, job.work.token, 0, layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH,
                      full, read_once());
         });
     for (int tile = job.newest_tile; tile >= job.oldest_tile; --tile) {

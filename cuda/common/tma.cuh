@@ -68,17 +68,17 @@ INLINE void copy_bytes(u32 target, const void* source, int bytes, Barrier& full)
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Copies the box at (slab, row) of a matrix's `part`; what lies outside that reads as zero.
+// Copies the box whose corner is at (0, i, j, k); what lies outside the map reads as zero, slowly.
 // tmcy/backend/gpu/tensor_map.py sets the box and explains the map's four dimensions.
-INLINE void copy_box(u32 target, const TensorMap& map, int slab, int row, int part, Barrier& full, u64 policy) {
+INLINE void copy_box(u32 target, const TensorMap& map, int i, int j, int k, Barrier& full, u64 policy) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-                 "l"(&map), "r"(0), "r"(row), "r"(part), "r"(slab), "r"(shared_address(&full)), "l"(policy)
+                 "l"(&map), "r"(0), "r"(i), "r"(j), "r"(k), "r"(shared_address(&full)), "l"(policy)
                  : "memory");
 }
 
-// One read from L2 delivers the box to every block of the cluster whose bit is set in `blocks`.
-INLINE void broadcast_box(u32 target, const TensorMap& map, int slab, int row, Barrier& full, u16 blocks) {
+// One read from L2 delivers the box at (0, row, 0, slab) to every block of the cluster whose bit is set in `blocks`.
+INLINE void broadcast_box(u32 target, const TensorMap& map, int row, int slab, Barrier& full, u16 blocks) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),
                  "l"(&map), "r"(0), "r"(row), "r"(slab), "r"(shared_address(&full)), "h"(blocks)

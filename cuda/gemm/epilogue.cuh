@@ -9,6 +9,7 @@
 // The kernel that adds to the residual x also writes γ ⊙ x and each tile's sum of squares; the next
 // one multiplies γ ⊙ x by W, adds up those sums and divides.
 #pragma once
+#include "common/copy.cuh"
 #include "common/layouts.cuh"
 #include "common/threads.cuh"
 
@@ -77,7 +78,12 @@ struct TileFinisher {
         stride = blockDim.x / lanes * BATCH;
     }
 
-    // May run before the inputs are ready.
+    // These two may run before the inputs are ready. The first takes no registers.
+    INLINE void prefetch_constants() const {
+        if (e.bias && output < e.outputs) prefetch_line(e.bias + output);
+        if (e.next_gamma && output < e.outputs) prefetch_line(e.next_gamma + output);
+    }
+
     INLINE void fetch_constants() {
         if (output >= e.outputs) return;
         if (e.bias) bias = load<4>(e.bias + output);

@@ -1,6 +1,7 @@
 // How quantised matrices are stored. Both formats are cut into units of 128 inputs, the last padded.
 //
-// Int4: [strip of 16 rows][unit] of Int4Record. Lane l's word is its whole A fragment (mma.cuh) for 16
+// Int4: an Int4Record for each unit of each strip of 16 rows. Those of two strips lie side by side, which
+// makes whole lines of 128 bytes. A lane's word is its whole A fragment (mma.cuh) for 16
 // inputs: register j's pair is nibbles j and j + 4. GROUP (32 or 128) inputs share a zero and a scale.
 //
 // FP8: row-major bytes, so that cuBLASLt can read them too. Within every 16 inputs, the first and the
@@ -16,6 +17,8 @@ struct Int4Record {
     uint4 words[UNIT / 64][32];          // [slab][lane], a word for each 16 inputs
     uint2 groups[UNIT / GROUP][STRIP / 2];  // rows g and g + 8: the scale in the low half, -(MAGIC + zero) in the high
 };
+
+INLINE u32 record_index(u32 strip, u32 unit, u32 units) { return (strip / 2 * units + unit) * 2 + strip % 2; }
 
 // `group` is a row's entry in Int4Record::groups. Even registers are in row g, odd ones in row g + 8.
 INLINE u32 int4_pair(u32 word, int reg, u32 group) {

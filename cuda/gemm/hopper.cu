@@ -60,15 +60,18 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
     const u16 sharers = ((1 << args.sharers) - 1) << place.split * args.sharers;
     const auto copy_weights = [&](int step, int stage) {
         ring.full[stage].arrive_expecting(WEIGHT_BYTES + INPUT_BYTES);
-        copy_box(tiles + stage * STAGE_BYTES, args.weights, (place.first_step + step) * (WEIGHT_BITS == 16 ? SLABS : UNITS),
-                 place.rows.first_output / (WEIGHT_BITS == 4 ? STRIP : 1), place.rows.first_part, ring.full[stage], weight_policy);
+        const u32 target = tiles + stage * STAGE_BYTES;
+        const int lines = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : ROWS);  // of 128 bytes, to a step
+        const int line = (place.first_step + step) * lines, row = place.rows.first_output, part = place.rows.first_part;
+        if (WEIGHT_BITS == 4) copy_box(target, args.weights, line, row / (2 * STRIP), part, ring.full[stage], weight_policy);
+        else copy_box(target, args.weights, row, part, line, ring.full[stage], weight_policy);
     };
     const auto copy_inputs = [&](int step, int stage) {
         const int slab = (place.first_step + step) * SLABS;
         const u32 target = tiles + stage * STAGE_BYTES + INPUTS_AT;
-        if (args.sharers == 1) copy_box(target, args.inputs, slab, place.tokens.first, 0, ring.full[stage], read_again());
+        if (args.sharers == 1) copy_box(target, args.inputs, place.tokens.first, 0, slab, ring.full[stage], read_again());
         else if ((step & (args.sharers - 1)) == place.sharer)
-            broadcast_box(target, args.inputs, slab, place.tokens.first, ring.full[stage], sharers);
+            broadcast_box(target, args.inputs, place.tokens.first, slab, ring.full[stage], sharers);
     };
 
     const int head_start = min(args.stages, place.steps);
@@ -205,6 +208,7 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
     }
     TileFinisher finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
     if (EARLY_EPILOGUE) finisher.fetch_constants();
+    else finisher.prefetch_constants();
     if (args.sharers > 1) sync_cluster();
     else __syncthreads();
 

@@ -67,7 +67,7 @@ INLINE int find_code(const PackInt4Args& args, int row, int column, Int4Group gr
 // Grid: (strips, units). A block writes a record, a word to a thread.
 extern "C" __global__ void __launch_bounds__(256) pack_int4(const __grid_constant__ PackInt4Args args) {
     __shared__ Int4Group groups[UNIT / GROUP][STRIP];
-    Int4Record& record = static_cast<Int4Record*>(args.out)[i64(blockIdx.x) * gridDim.y + blockIdx.y];
+    Int4Record& record = static_cast<Int4Record*>(args.out)[record_index(blockIdx.x, blockIdx.y, gridDim.y)];
     const int first_row = blockIdx.x * STRIP, first_column = blockIdx.y * UNIT;
     if (const int row = threadIdx.x % STRIP, index = threadIdx.x / STRIP; index < UNIT / GROUP) {
         const Int4Group group = groups[index][row] = find_group(args, first_row + row, first_column + index * GROUP);
@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(128) expand_int4_matrix(const __gri
     if (slab * 64 >= args.depth) return;
 
     u32 a[4][4];
-    expand_int4(a, static_cast<const Int4Record*>(args.codes)[i64(blockIdx.x) * ceil_div(args.depth, UNIT) + slab / 2], slab % 2);
+    expand_int4(a, static_cast<const Int4Record*>(args.codes)[record_index(blockIdx.x, slab / 2, ceil_div(args.depth, UNIT))], slab % 2);
 #pragma unroll
     for (int i = 0; i < 16; ++i) rows[warp][lane / 4 + i % 2 * 8][i / 2 * 4 + lane % 4] = a[i / 4][i % 4];
     __syncwarp();

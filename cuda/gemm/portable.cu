@@ -36,8 +36,11 @@ INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTil
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
     if constexpr (WEIGHT_BITS == 4) {
         constexpr int CHUNKS = sizeof(Int4Record) / 16;
-        copy_tile<STRIPS, CHUNKS>(stage, args.weights, units * CHUNKS, unit * CHUNKS,
-                                  [&](int strip) { return rows.source(strip * STRIP) >> 4; },
+        copy_tile<STRIPS, CHUNKS>(stage, args.weights, CHUNKS, 0,
+                                  [&](int strip) {
+                                      const int row = rows.source(strip * STRIP);
+                                      return row < 0 ? -1 : int(record_index(row / STRIP, unit, units));
+                                  },
                                   [](int strip, int chunk) { return (strip * CHUNKS + chunk) * 16; });
     } else {
         constexpr int CHUNKS = UNIT * WEIGHT_BITS / 128;

@@ -1,7 +1,7 @@
 // A stage's tile of W in shared memory, in each format, and how a warp makes A fragments of it.
 //
 // WEIGHT_BITS is 16, 8 (FP8) or 4. A tile is ROWS rows by SLABS slabs of 64 inputs. Plain weights are
-// copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; int4 is [unit][strip].
+// copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; int4 is stored as in memory.
 #pragma once
 #include "common/copy.cuh"
 #include "common/mma.cuh"
@@ -37,7 +37,7 @@ struct RowTile {
 INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) {
     const int row = strip * STRIP + lane_index() % 16, second = lane_index() / 16;
     if constexpr (WEIGHT_BITS == 4) {
-        expand_int4(a, reinterpret_cast<const Int4Record*>(tile)[slab / 2 * STRIPS + strip], slab % 2);
+        expand_int4(a, reinterpret_cast<const Int4Record*>(tile)[record_index(strip, slab / 2, UNITS)], slab % 2);
     } else if constexpr (WEIGHT_BITS == 8) {
 #pragma unroll
         for (int k = 0; k < 4; k += 2) {
@@ -84,7 +84,7 @@ INLINE void multiply_slab(float (&sums)[TOKENS / 2], const u8* stage, int strip,
 INLINE void multiply_codes(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
     constexpr int STEPS = GROUP < 64 ? GROUP / 16 : 4;  // that share a scale
     const int lane = lane_index();
-    const Int4Record& record = reinterpret_cast<const Int4Record*>(stage)[slab / 2 * STRIPS + strip];
+    const Int4Record& record = reinterpret_cast<const Int4Record*>(stage)[record_index(strip, slab / 2, UNITS)];
     const uint4 four = record.words[slab % 2][lane];
     const u32 words[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll

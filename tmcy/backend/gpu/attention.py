@@ -9,7 +9,7 @@ import numpy as np
 
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.tensor_map import tensor_map
+from tmcy.backend.gpu.tensor_map import token_map
 from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
 from tmcy.backend.interface import Arena, Attention, ModelShape
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
@@ -90,7 +90,7 @@ class PagedAttention:
             (min(launcher.multiprocessors, heads * len(work)),),
             384,
             shared_bytes=(1 + 2 * PREFILL_STAGES) * PREFILL_TILE * self._shape.head_dim * 2 + ALIGNMENT_BYTES,
-            queries=tensor_map(layer["qkv"], rows=PREFILL_TILE, slabs=self._shape.head_dim // SLAB_WIDTH),
+            queries=token_map(layer["qkv"], rows=PREFILL_TILE, slabs=self._shape.head_dim // SLAB_WIDTH),
             work=work,
             items=len(work),
             **layer,

@@ -12,7 +12,7 @@ from tmcy.backend.gpu.compiler import Variant
 from tmcy.backend.gpu.encoding import STRIP, Encoding
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of, scale_fields
-from tmcy.backend.gpu.tensor_map import tensor_map
+from tmcy.backend.gpu.tensor_map import run_map, tile_map, token_map
 from tmcy.backend.gpu.tiling import (
     HOPPER_TOKEN_TILES,
     PORTABLE_TOKEN_TILES,
@@ -23,6 +23,7 @@ from tmcy.backend.gpu.tiling import (
     hopper_token_tiles,
     portable_tiling,
 )
+from tmcy.backend.gpu.variants import SLAB_ROW_BYTES
 from tmcy.backend.interface import Linear, Norm
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import Quantized
@@ -130,7 +131,7 @@ class Gemm:
             shared_bytes=tiling.shared_bytes(),
             cluster=cluster,
             weights=_weight_map(matrix, tiling, experts * halves, halves),
-            inputs=tensor_map(x, rows=tiling.tokens, slabs=tiling.slabs),
+            inputs=token_map(x, rows=tiling.tokens, slabs=tiling.slabs),
             stages=tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
@@ -140,10 +141,9 @@ class Gemm:
 
 
 def _weight_map(matrix: Array, tiling: Tiling, parts: int, halves: int) -> bytes:
-    """To the copy engine, a unit of a quantised row is a slab, and a strip of int4 is a row."""
+    """To the copy engine a slab is 128 bytes, whatever they hold."""
     encoding = tiling.encoding
     if encoding.bits == 4:
-        box = {"rows": tiling.rows // STRIP, "slabs": tiling.slabs // 2, "slab_bytes": encoding.record_bytes}
-    else:
-        box = {"rows": tiling.rows, "slabs": tiling.slabs * encoding.bits // 16}
-    return tensor_map(matrix, parts=parts, box_parts=halves, **box)
+        lines = tiling.slabs * encoding.record_bytes // SLAB_ROW_BYTES
+        return run_map(matrix, rows=tiling.rows // (2 * STRIP), slabs=lines, parts=parts, box_parts=halves)
+    return tile_map(matrix, rows=tiling.rows, slabs=tiling.slabs * encoding.bits // 16, parts=parts, box_parts=halves)

@@ -30,7 +30,7 @@ def _layout(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike) -> l
         # The two orders that cuBLASLt asks for.
         scales = (units, outputs) if format.rows == 1 else (-(-outputs // format.rows), -(-units // 4) * 4)
         return [((outputs, units * UNIT), np.uint8), (scales, np.float32)]
-    records = ((outputs // STRIP, units * Encoding.of(format).record_bytes // 2), dtype)
+    records = ((outputs // (2 * STRIP), units * Encoding.of(format).record_bytes), dtype)  # two to a unit
     return [records, ((inputs,), np.int32)] if format.reordered else [records]
 
 
@@ -117,7 +117,7 @@ def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, f
         256,
         overlap=False,
         order=order,
-        out=records[rows.start // STRIP :],
+        out=records[rows.start // (2 * STRIP) :],
         depth=out.shape[1],
         group=group,
         **fields,
