@@ -5,9 +5,10 @@
 // side by side in a warp.
 //
 // An RMS norm needs a whole row, which no block has. So it is split between two kernels, using
-//     norm(x) Wᵀ = ((γ ⊙ x) Wᵀ) / rms(x).
-// The kernel that adds to the residual x also writes γ ⊙ x and each tile's sum of squares; the next
-// one multiplies γ ⊙ x by W, adds up those sums and divides.
+//     norm(x) Wᵀ = ((c γ ⊙ x) Wᵀ) / (c rms(x)).
+// The kernel that adds to the residual x also writes c γ ⊙ x and each tile's sum of c² (x² + eps); the
+// next one multiplies the first by W, adds up the sums and divides. The constant c keeps |c γ| at most
+// 1, so that float16 overflows no sooner than x itself does.
 #pragma once
 #include "common/copy.cuh"
 #include "common/layouts.cuh"
@@ -20,7 +21,7 @@ struct Epilogue {
     const Half* bias;         // one per row of W, or null
     const float* squares;     // [tokens][square_stride] sums of squares of the input, or null if it is normed
     const Half* next_gamma;   // with ADD: γ of the norm that follows, or null
-    Half* next_input;         // receives γ ⊙ out
+    Half* next_input;         // receives c γ ⊙ out
     float* next_squares;      // receives a sum of squares per token and tile
     int mode;
     int tokens;
@@ -29,7 +30,7 @@ struct Epilogue {
     int out_stride;
     int square_count;
     int square_stride;
-    float eps;
+    float next_eps;
 };
 
 INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index) {
@@ -38,8 +39,18 @@ INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index)
 
 constexpr int PITCH = ROWS + 4;  // puts an accumulator fragment's lanes on 32 different banks
 
-// One warp finds 1 / rms for the tile's tokens.
-INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float* scales) {
+// One warp finds c, a power of two. It reads constants only.
+INLINE float find_damping(const Epilogue& e) {
+    if (BFLOAT16 || !e.next_gamma) return 1;
+    u32 largest = 0x0400;  // as bits, which order like the sizes: the smallest normal number
+#pragma unroll 4
+    for (int i = lane_index() * 8; i < e.outputs; i += 32 * 8)
+        for (const u32 pair : load<8>(e.next_gamma + i).words) largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
+    return exp2f(14 - int(__reduce_max_sync(ALL_LANES, largest) >> 10));
+}
+
+// One warp finds each token's factor: 1 / (c rms) to end a norm, else `damping`, which is c or 1.
+INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float damping, float* scales) {
     constexpr int LANES = TOKENS < 32 ? 32 / TOKENS : 1;  // to a token
     for (int i = lane_index() / LANES; i < TOKENS; i += 32 / LANES) {
         const int token = tile.first + i;
@@ -51,7 +62,7 @@ INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float* s
             sum += s.x + (j + 1 < count ? s.y : 0) + (j + 2 < count ? s.z : 0) + (j + 3 < count ? s.w : 0);
         }
         sum = sum_over_lanes<LANES>(sum);
-        if (lane_index() % LANES == 0) scales[i] = e.squares ? rsqrtf(sum / e.depth + e.eps) : 1.0f;
+        if (lane_index() % LANES == 0) scales[i] = e.squares ? rsqrtf(sum / e.depth) : damping;
     }
 }
 
@@ -136,24 +147,24 @@ struct TileFinisher {
                 if (MODE == STORE_FLOAT) *reinterpret_cast<float4*>(element<float>(e.out, token + i)) = {y[i][0], y[i][1], y[i][2], y[i][3]};
                 else store(element<Half>(e.out, token + i), pack(y[i]));
             }
-            if (MODE == ADD && e.next_gamma) begin_norm(y);
+            if (MODE == ADD && e.next_gamma) begin_norm(y, scales[0]);
         }
     }
 
-    INLINE void begin_norm(float (&y)[BATCH][4]) const {
+    INLINE void begin_norm(float (&y)[BATCH][4], float damping) const {
         float squares[BATCH] = {};
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const Packed<4> x = pack(y[i]);
 #pragma unroll
-            for (int j = 0; j < 4; ++j) squares[i] += x[j] * x[j], y[i][j] = x[j] * gamma[j];
+            for (int j = 0; j < 4; ++j) squares[i] += x[j] * x[j] + e.next_eps, y[i][j] = x[j] * (damping * gamma[j]);
             squares[i] = sum_over_lanes<ROWS / 4>(token + i < end ? squares[i] : 0);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             if (token + i >= end) continue;
             store(element<Half>(e.next_input, token + i), pack(y[i]));
-            if (row == 0) e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i];
+            if (row == 0) e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i] * damping * damping;
         }
     }
 };

@@ -216,9 +216,10 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         if (lane_index() == 0) feed(args, place, ring, tiles);
         __syncwarp();
     }
+    const float damping = warp == MATH_WARPS + 1 ? find_damping(args.epilogue) : 1;
     wait_for_inputs();
     if (EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
-    if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, scales);
+    if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, damping, scales);
     if (warp < MATH_WARPS) {
         float sums[TOKENS / 2] = {};
         multiply(sums, args, place, ring, warp);

@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     TileFinisher finisher(args.epilogue, blockIdx.x, tokens, 0, 1);
     finisher.fetch_constants();
     finisher.fetch_residuals(finisher.token);
-    if (warp_index() == 0) find_token_scales(args.epilogue, tokens, scales);
+    if (warp_index() == 0) find_token_scales(args.epilogue, tokens, find_damping(args.epilogue), scales);
 
     const UnitScaler scaler(args.scales, rows, strip, args.epilogue.depth);
     float sums[TOKENS / 2] = {};

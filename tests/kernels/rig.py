@@ -8,11 +8,33 @@ from tmcy.backend.interface import ModelShape
 from tmcy.backend.reference.device import ReferenceDevice
 
 
+class SeparateArena:
+    """An allocation for each array, so that compute-sanitizer sees an access that strays from one."""
+
+    def __init__(self):
+        self.arrays = []
+
+    def empty(self, shape, dtype):
+        import cupy
+
+        memory = cupy.cuda.Memory(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        self.arrays.append(cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0)))
+        return self.arrays[-1]
+
+    def zeros(self, shape, dtype):
+        array = self.empty(shape, dtype)
+        array.data.memset(0, array.nbytes)
+        return array
+
+    def close(self):
+        self.arrays.clear()
+
+
 class Side:
     """One backend. `put` takes float32 for the model's dtype; `put_exact` keeps the dtype."""
 
     def __init__(self, device, dtype):
-        self.device, self.arena = device, device.arena()
+        self.device, self.arena = device, SeparateArena() if device.kind == "cuda" else device.arena()
         self.model_dtype, self.dtype = dtype, device.storage_dtype(dtype)
 
     def put_exact(self, values):

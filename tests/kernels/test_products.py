@@ -73,16 +73,17 @@ def test_residual_norm_and_gate_in_a_chain(rig, hidden, intermediate):
             rig.assert_close(got_one, want_one, slack=slack)
 
 
-def test_large_residual_does_not_overflow_in_the_norm(rig):
-    x, zeros = rig.normal(3, 128, std=8000), np.zeros((3, 128), np.float32)
-    weights, gamma = linear(rig, 128, 128), Norm(np.full(128, 16, np.float32), 1e-5)
+@pytest.mark.parametrize(("size", "weight"), [(8000, 16), (0.002, 2**-9)])
+def test_the_norm_neither_overflows_nor_underflows(rig, size, weight):
+    x, zeros = rig.normal(3, 128, std=size), np.zeros((3, 128), np.float32)
+    weights, gamma = linear(rig, 128, 128), Norm(np.full(128, weight, np.float32), 1e-5)
 
     def run(side):
         ops, into, out = side.model_ops(hidden=128, max_tokens=3), side.put(x), side.nans(3, 128)
         w, next_norm = side.put(weights), side.put(gamma)
         ops.add_projection(side.put(zeros), w, into=into, next_norm=next_norm)
         ops.project(into, w, norm=next_norm, out=out)
-        return side.get(out) / 16
+        return side.get(out) / weight
 
     rig.assert_close(*rig.both(run), slack=4)
 

@@ -12,8 +12,11 @@ from tmcy.backend.reference.device import ReferenceDevice
 logger = logging.getLogger(__name__)
 
 
-def open_device(kind: Literal["auto", "cuda", "cpu"] = "auto", index: int = 0) -> Device:
-    """Open GPU `index`, or the CPU. "auto" takes the CPU only where no GPU is usable, and says why."""
+def open_device(kind: Literal["auto", "cuda", "cpu"] = "auto", index: int | None = None) -> Device:
+    """Open GPU `index` (by default the calling thread's), or the CPU.
+
+    "auto" takes the CPU only where no GPU is usable, and says why.
+    """
     if kind not in ("auto", "cuda", "cpu"):
         raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', not {kind!r}")
     if kind == "cpu":

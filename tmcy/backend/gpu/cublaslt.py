@@ -20,7 +20,7 @@ from tmcy.runtime.cuda_driver import CudaError
 from tmcy.runtime.launch import MatmulLaunch
 
 WORKSPACE_BYTES = 32 << 20
-MAX_ALGORITHMS = 4096
+MAX_PLANS = 1024
 
 # From cublasLt.h and library_types.h.
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "uint8": 28}  # our bytes are e4m3
@@ -117,19 +117,26 @@ class CublasLt:
         self._enqueue = launcher.enqueue
         self._handle = _Object("")
         self._workspace = arena.empty((WORKSPACE_BYTES,), np.uint8)
-        self._algorithms: dict[tuple[Any, ...], bytes] = {}
+        self._algorithms: dict[tuple[Any, ...], bytes] = {}  # by sizes
+        self._plans: dict[tuple[Any, ...], Plan] = {}  # by sizes, and the addresses that descriptors hold
         self.has_block_scales = _library().cublasLtGetVersion() >= _FIRST_WITH_BLOCK_SCALES
 
     def __call__(self, x: Array | Coded, linear: Linear, out: Array, *, add: bool = False) -> None:
         """out = linear(x), or with `add`, out += linear(x). Coded inputs go with FP8 weights."""
-        inputs, weight = (x.codes, linear.weight.arrays[0]) if isinstance(x, Coded) else (x, linear.weight)
-        plan = Plan(self._handle, self._workspace, _operation(x, linear), inputs, weight, out)
-        key = (weight.shape, format_of(linear.weight), linear.bias is None, out.shape, out.dtype)
-        if key not in self._algorithms:
-            if len(self._algorithms) == MAX_ALGORITHMS:
-                self._algorithms.clear()
-            self._algorithms[key] = plan.find_algorithm()
-        plan.algorithm = self._algorithms[key]
-        if not plan.algorithm:
-            raise CudaError(f"cuBLASLt has no algorithm for {inputs.shape} times {weight.shape} in {weight.dtype}")
+        inputs: Array = x
+        weight: Array = linear.weight
+        pointers = [] if linear.bias is None else [linear.bias.data.ptr]
+        if isinstance(x, Coded):
+            inputs, (weight, scales) = x.codes, weight.arrays
+            pointers += [x.scales.data.ptr, scales.data.ptr]
+        sizes = (weight.shape, format_of(linear.weight), linear.bias is None, out.shape, out.dtype)
+        plan = self._plans.get((sizes, *pointers))
+        if plan is None:
+            if len(self._plans) == MAX_PLANS:
+                self._plans, self._algorithms = {}, {}
+            plan = Plan(self._handle, self._workspace, _operation(x, linear), inputs, weight, out)
+            plan.algorithm = self._algorithms[sizes] = self._algorithms.get(sizes) or plan.find_algorithm()
+            if not plan.algorithm:
+                raise CudaError(f"cuBLASLt has no algorithm for {inputs.shape} times {weight.shape} in {weight.dtype}")
+            self._plans[(sizes, *pointers)] = plan
         self._enqueue(MatmulLaunch(plan, weight.data.ptr, inputs.data.ptr, out.data.ptr, float(add)))

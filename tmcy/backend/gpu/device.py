@@ -28,15 +28,18 @@ from tmcy.runtime.cuda_driver import CudaDriver
 
 
 class CudaDevice:
-    """GPU `index`. With `portable` (by default, TMCY_PORTABLE=1) it runs the sm_80 kernels on any GPU."""
+    """GPU `index`, or the calling thread's.
+
+    With `portable` (by default, where TMCY_PORTABLE=1) it runs the sm_80 kernels on any GPU.
+    """
 
     kind: Literal["cuda"] = "cuda"
 
-    def __init__(self, index: int = 0, *, portable: bool | None = None) -> None:
+    def __init__(self, index: int | None = None, *, portable: bool | None = None) -> None:
         if portable is None:
             portable = os.environ.get("TMCY_PORTABLE") == "1"
         call(driver.cuInit, 0)
-        self.index = index
+        self.index = index = cupy.cuda.runtime.getDevice() if index is None else index
         self.driver = CudaDriver()
         self._context = int(call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index)))
         with self.activate():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class SplitNorm:
     """A norm that one GEMM begins and the next ends; cuda/gemm/epilogue.cuh explains how."""
 
     norm: Norm
-    scaled: Array  # γ ⊙ x
+    scaled: Array  # c γ ⊙ x
     squares: Array  # float32 [tokens, at least `count`]
     count: int = 0  # set by the GEMM that begins it
 
@@ -101,7 +102,7 @@ class Gemm:
         split_norm = ends or begins
         if begins:
             begins.count = row_tiles
-        fields = scale_fields(weight) | {
+        fields: dict[str, Any] = scale_fields(weight) | {
             "token_tiles": queues and queues.tiles,
             "out": out,
             "bias": linear.bias,
@@ -116,7 +117,7 @@ class Gemm:
             "out_stride": out.shape[1],
             "square_count": ends.count if ends else 0,
             "square_stride": split_norm.squares.shape[1] if split_norm else 0,
-            "eps": ends.norm.eps if ends else 0.0,
+            "next_eps": begins.norm.eps if begins else 0.0,
         }
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:

@@ -38,11 +38,11 @@ class CudaModelOps:
     def __init__(self, launcher: Launcher, shape: ModelShape, arena: Arena, max_tokens: int, max_rows: int) -> None:
         check_shape(shape)
         self._dtype = shape.dtype
-        self._products = Products(launcher, shape, arena, max_tokens)
+        self.products = Products(launcher, shape, arena, max_tokens)
         self._attention = PagedAttention(launcher, shape, arena, max_rows)
-        needed = self._products.variants() | self._attention.variants
+        needed = self.products.variants() | self._attention.variants
         if shape.experts:
-            self._mixer = ExpertMixer(launcher, self._products, shape, arena, max_tokens)
+            self._mixer = ExpertMixer(launcher, self.products, shape, arena, max_tokens)
             needed |= self._mixer.variants()
         launcher.load(needed)
 
@@ -51,22 +51,22 @@ class CudaModelOps:
         return self._attention.split_policy
 
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
-        self._products.rowwise.embed(plan, history, table, out, first_id)
+        self.products.rowwise.embed(plan, history, table, out, first_id)
 
     def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
-        self._products.rowwise.rotary(plan, rope, out)
+        self.products.rowwise.rotary(plan, rope, out)
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
-        self._products.rowwise.normalize(x, norm, out, samples=samples)
+        self.products.rowwise.normalize(x, norm, out, samples=samples)
 
     def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
-        self._products(Mode.STORE if out.dtype == self._dtype else Mode.STORE_FLOAT, x, linear, out, norm=norm)
+        self.products(Mode.STORE if out.dtype == self._dtype else Mode.STORE_FLOAT, x, linear, out, norm=norm)
 
     def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
-        self._products(Mode.GATE, x, gate_up, out, norm=norm)
+        self.products(Mode.GATE, x, gate_up, out, norm=norm)
 
     def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
-        self._products(Mode.ADD, x, linear, into, next_norm=next_norm)
+        self.products(Mode.ADD, x, linear, into, next_norm=next_norm)
 
     def add_experts(
         self,

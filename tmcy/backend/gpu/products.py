@@ -73,7 +73,7 @@ class Products:
 
     def note_normed(self, x: Array, norm: Norm | None, split: SplitNorm | None = None) -> None:
         """For the next product, `normed` holds norm(x), or the first half of it if `split`."""
-        self._ready = norm and (x.data.ptr, len(x), norm, split)
+        self._ready = (x.data.ptr, len(x), norm, split) if norm else None
 
     def __call__(
         self,
@@ -103,8 +103,7 @@ class Products:
             x, ends = self.normed[: len(x)], ready[3]
         elif norm:
             x = self._normalize(x, norm)
-        # In float16, γ ⊙ x can overflow before it is divided by rms(x). There the norm stays whole.
-        if next_norm and self._dtype != np.float16:
+        if next_norm:
             begins = SplitNorm(next_norm, self.normed[: len(x)], self._squares)
             self.note_normed(out, next_norm, begins)
         self.gemm(mode, self._arrange(x, linear), linear, out, ends=ends, begins=begins)

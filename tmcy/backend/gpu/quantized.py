@@ -96,6 +96,7 @@ def expand(launcher: Launcher, weight: Quantized, out: Array) -> None:
 
 def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, format: Int4, rows: range) -> None:
     records = out.arrays[0]
+    fields: dict[str, Any]
     if isinstance(source, Int4Source):
         zeros = _nibbles(source.zeros) if source.zeros else _NO_NIBBLES
         fields = {

@@ -53,7 +53,7 @@ class CudaSamplingOps:
     def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
         if len(samples) > len(self._maxima):
             raise ValueError(f"a step has {len(samples)} rows to sample; there is room for {len(self._maxima)}")
-        fields = _slots(samples, state) | {
+        fields: dict[str, Any] = _slots(samples, state) | {
             "logits": logits,
             "maxima": self._maxima,
             "draws": draws,
