@@ -99,13 +99,19 @@ def measure(model: Model, requests: int = 100_000, threads: int = 8, depths: Seq
     with model.open(enable_prefix_caching=True, session_len=512) as engine, ThreadPoolExecutor(threads) as pool:
         clients = [Client(engine, number) for number in range(threads)]
         host, device, graphs, start = [], [], [], time.perf_counter()
-        for _ in range(ROUNDS):
+        for number in range(1, ROUNDS + 1):
             list(pool.map(partial(Client.run, count=-(-requests // (ROUNDS * threads))), clients))
             gc.collect()
             host.append(round(_resident_bytes() / 2**20, 1))
             graphs.append(_metrics(engine).graph_captures)
             with engine.device.activate():
                 device.append(round(engine.device.free_bytes() / 2**20, 1))
+            print(
+                f"round {number}: {time.perf_counter() - start:.1f} s, {host[-1]} MiB resident, "
+                f"{device[-1]} MiB free on the device, {graphs[-1]} graphs, "
+                f"{sum(client.tally['lost'] for client in clients)} lost",
+                flush=True,
+            )
         seconds, left = time.perf_counter() - start, _metrics(engine)
         _host_time(engine, depths[0])  # captures the graphs of this load
         return {

@@ -64,6 +64,9 @@ def together(engine: TurboMind) -> Iterator[None]:
         queue.hold(True)
     try:
         yield
+        for preparer in (engine._node.intake._waiter, engine._node.intake._compiler):
+            preparer.submit((prepared := threading.Event()).set)
+            assert prepared.wait(DEADLINE)
     finally:
         for queue in engine._node.gateway.queues:
             queue.hold(False)

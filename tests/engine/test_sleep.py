@@ -17,7 +17,7 @@ PROMPT = random_ids(70)
 
 
 def fingerprint(engine):
-    """Logits from eager steps, and logprobs from graphs. Four steps each, so that the phases come round again."""
+    """Logprobs from one request and logits from another. Four steps each, so that the phases come round again."""
     replayed = generate(engine, PROMPT[:30], 4, logprobs=5)
     eager = generate(engine, PROMPT, 4, output_logits="all")
     return replayed.logprobs, to_numpy(eager.tensors["logits"]).tobytes()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from tests.engine.rig import DEADLINE, ROOT, Redirected, assert_idle, executor, metrics, open_on, spied, together, until
-from tests.support.oracle import random_ids
+from tests.support.oracle import random_ids, to_numpy
 from tests.support.serving import finished, generate, open_engine, submit
 from tmcy.backend.reference.device import ReferenceDevice
 
@@ -59,6 +59,15 @@ def test_a_request_joins_a_running_batch_and_leaves_before_it(watched, tiny, dev
     tiny.assert_greedy(PROMPTS[1], finished(long).token_ids, device)
     tiny.assert_greedy(PROMPTS[2], short.token_ids, device)
     assert metrics(engine).steps == 30
+
+
+def test_a_request_for_tensors_does_not_cost_the_batch_its_graphs(engine, tiny, device):
+    with together(engine):
+        plain = submit(engine, PROMPTS[1], 6)
+        tapped = submit(engine, PROMPTS[2], 6, output_logits="all", output_last_hidden_state="all", prompt_logprobs=0)
+    tiny.assert_greedy(PROMPTS[1], finished(plain).token_ids, device)
+    assert to_numpy(finished(tapped).tensors["logits"])[-6:].argmax(axis=1).tolist() == tapped.token_ids
+    assert metrics(engine).graph_replays == metrics(engine).steps == 6
 
 
 def test_more_requests_than_slots_take_turns(tiny, device):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,9 @@ def lose(engine: TurboMind, *, victim_is_dummy: bool, how: signal.Signals) -> di
 
     if engine.is_dummy_node() == victim_is_dummy:
         executor(engine).agree = agree_and_fall
+    elif engine.device.kind == "cpu" and victim_is_dummy:  # as on a GPU, only the watchdog can end the wait
+        group = executor(engine).model.collectives._group
+        group.all_gather = partial(group.all_gather, timeout=math.inf)
     MPI.COMM_WORLD.barrier()
     if engine.is_dummy_node():
         try:

@@ -115,7 +115,7 @@ def test_samples_of_one_prompt_share_it_within_one_step():
 def test_a_hit_leaves_the_last_token_and_any_wanted_position_to_compute():
     toy = Toy()
     assert [cached(toy, text(n)) for n in (192, 192, 193, 100)] == [0, 128, 192, 64]
-    toy.release = lambda slots: None
+    toy.release = toy.tap = lambda *_: None
     assert cached(toy, text(193), tapped_from=70, tapped_until=193) == 64
 
 

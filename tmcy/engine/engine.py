@@ -70,7 +70,7 @@ class Engine(ABC):
         self._loop = StepLoop(*queues, scheduler, self._executor.planner, self._executor.phases, lockstep=in_step)
         self._lockstep = None
         if in_step:
-            self._lockstep = Lockstep(group, config.rank_timeout, on_lull=self._on_lull, on_failure=self._break_off)
+            self._lockstep = Lockstep(groups, config.rank_timeout, on_lull=self._on_lull, on_failure=self._break_off)
         self._thread = threading.Thread(target=self._serve, name="tmcy-engine", daemon=True)
         self._thread.start()
 

@@ -125,7 +125,9 @@ class ModelExecutor:
             self.model.run(BatchOp.FORWARD, phase, env)
         if step.sampling:
             self.model.generate(phase, env)
-            self.model.run(BatchOp.UNPREP, phase, env)
+
+    def tap(self, phase: int, chunks: Sequence[tuple[int, ...]]) -> None:
+        self.model.run(BatchOp.UNPREP, phase, TensorMap({CHUNKS: [Chunk(*chunk) for chunk in chunks]}))
 
     def constrain(self, phase: int, rows: list[tuple[int, int]]) -> list[int]:
         env = TensorMap({COPY: self.phases[phase].uploads, GUIDED_ROWS: rows})

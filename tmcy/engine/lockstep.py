@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +28,11 @@ SLOW = 10
 
 
 class Groups(NamedTuple):
-    """The same ranks twice. The reference backend's collectives run in stream order, and so need their own."""
+    """The same ranks for each of three users: the engine's thread, the device's collectives and the watchdog."""
 
     control: HostComm
     data: HostComm
+    watch: HostComm
 
 
 class Lockstep:
@@ -46,9 +47,10 @@ class Lockstep:
     """
 
     def __init__(
-        self, group: HostComm, timeout: float, *, on_lull: Callable[[], object], on_failure: Callable[[], None]
+        self, groups: Groups, timeout: float, *, on_lull: Callable[[], object], on_failure: Callable[[], None]
     ) -> None:
-        self._group, self._timeout, self._on_lull, self._on_failure = group, timeout, on_lull, on_failure
+        self._group, self._watchers, self._timeout = groups.control, groups.watch, timeout
+        self._on_lull, self._on_failure = on_lull, on_failure
         self._heard, self._limit = time.monotonic(), timeout
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tmcy-watchdog", daemon=True)
@@ -89,6 +91,8 @@ class Lockstep:
             limit = self._limit
             silence = time.monotonic() - self._heard
             if silence > limit + tick:  # a tick later than the communicator, which can name the absent rank
+                with suppress(CommError):  # a roll call: a node that is gone is named, and not awaited at exit
+                    self._watchers.barrier(2 * tick)
                 self._group.abort(f"rank {self._group.rank} has not finished a step for {limit:g} s (rank_timeout)")
             try:
                 self._group.check()

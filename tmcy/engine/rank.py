@@ -49,7 +49,7 @@ class Rank:
         assert self.store is not None
         config = self._config
         try:
-            groups = Groups(HostComm(), HostComm())
+            groups = Groups(*(HostComm() for _ in Groups._fields))
             if config.tp > 1:
                 self.world.barrier(SLOW * config.rank_timeout)
                 groups = Groups(*(self.world.split(self.world.rank // config.tp) for _ in Groups._fields))

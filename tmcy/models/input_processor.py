@@ -33,6 +33,8 @@ class InputProcessor:
             for chunk in env[CHUNKS]:
                 self._patch(x, chunk, env[PLAN])
             self._part.total(x)
+        elif op is BatchOp.UNPREP:
+            env[HIDDEN_STATES] = self._hidden
         elif op is BatchOp.DEL:
             for slot in env[SLOTS]:
                 self._embeddings.pop(slot, None)

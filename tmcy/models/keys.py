@@ -61,4 +61,4 @@ TAPS = Key[Mapping[int, Taps]]("taps")
 """ADD: by slot, where outputs go."""
 
 CHUNKS = Key[Sequence[Chunk]]("chunks")
-"""PREPARE and FORWARD: the step's chunks if any has embeddings or taps. In a graph, none."""
+"""PREPARE and UNPREP: the step's chunks that may have embeddings or taps. In a graph, none."""

@@ -15,8 +15,9 @@ from tmcy.models.parallel import Whole
 
 
 class OutputProcessor:
-    """Applies the final norm and the head to the tokens that draw, and fills each request's `Taps`.
+    """Applies the final norm and the head to the tokens that draw.
 
+    At UNPREP it fills each request's `Taps`. That is outside the step's graph, which their addresses would spoil.
     Other positions' logits pass through `logits` a bufferful at a time, so scoring a prompt of any
     length takes no more memory than a decode step. Every rank has a part in the logits; only the
     leading one writes to the taps.
@@ -48,18 +49,15 @@ class OutputProcessor:
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         if op is BatchOp.ADD:
             self._taps.update(env[TAPS])
-        elif op is BatchOp.FORWARD:
-            x, samples = env[HIDDEN_STATES], env[PLAN].samples
+        elif op is BatchOp.FORWARD and len(samples := env[PLAN].samples):
+            self._project(env[HIDDEN_STATES], len(samples), samples)
+        elif op is BatchOp.UNPREP:
             tapped = [(chunk, self._taps[chunk.slot]) for chunk in env[CHUNKS] if chunk.slot in self._taps]
+            for chunk, taps in tapped:  # first, since scoring overwrites the samples' logits
+                self._write_drawn(chunk, taps)
             for chunk, taps in tapped:
-                self._write_hidden(x, chunk, taps)
-                self._write_undrawn(x, chunk, taps)
-            if len(samples):
-                self._project(x, len(samples), samples)
-            for chunk, taps in tapped:
-                if taps.logits and chunk.sample >= 0 and self._part.leads:  # the very row that the draw comes from
-                    row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
-                    self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
+                self._write_hidden(env[HIDDEN_STATES], chunk, taps)
+                self._write_undrawn(env[HIDDEN_STATES], chunk, taps)
         elif op is BatchOp.DEL:
             for slot in env[SLOTS]:
                 self._taps.pop(slot, None)
@@ -67,6 +65,12 @@ class OutputProcessor:
     def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
         self._ops.normalize(x, self._norm, out=self._normed[:rows], samples=samples)
         self._part.project_head(self._normed[:rows], self._head, out=self.logits[:rows])
+
+    def _write_drawn(self, chunk: Chunk, taps: Taps) -> None:
+        """The very row of logits that the chunk's draw came from."""
+        if taps.logits and chunk.sample >= 0 and self._part.leads:
+            row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
+            self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
 
     def _write_hidden(self, x: Array, chunk: Chunk, taps: Taps) -> None:
         if taps.hidden and self._part.leads:

@@ -44,7 +44,7 @@ cdef class Planner:
     cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil:
         """Choose the step's shape, write its plan, and return how many int32s that took."""
         cdef int items = self.divide(step)
-        step.eager = step.exchanges or (step.tokens > MAX_GRAPH_TOKENS and not self.tiles.empty())
+        step.eager = step.patched or (step.tokens > MAX_GRAPH_TOKENS and not self.tiles.empty())
         step.shape = Shape(step.tokens, items, self.tiles.size(), step.samples) if step.eager else self.bucket(step)
         cdef Layout at = lay_out(step.shape)
         self.write_work(step.shape, plan + at.decode_work, plan + at.prefill_work)

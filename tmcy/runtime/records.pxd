@@ -68,7 +68,8 @@ cdef struct Step:
     int logprob_entries
     bint processed  # some row's logits are changed before sampling
     bint guided
-    bint exchanges  # some row brings embeddings or takes outputs
+    bint patched  # some row brings embeddings
+    bint tapped  # some row takes outputs
     bint eager
     Shape shape
 

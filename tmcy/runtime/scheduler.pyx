@@ -30,7 +30,7 @@ cdef class Scheduler:
         cdef Sequence* sequence
         step.chunks.clear()
         step.tokens = step.samples = step.logprob_entries = 0
-        step.processed = step.guided = step.exchanges = False
+        step.processed = step.guided = step.patched = step.tapped = False
         for rank in range(<int>self.table.order.size()):
             slot = self.table.order[rank]
             sequence = &self.table.sequences[slot]
@@ -134,7 +134,8 @@ cdef class Scheduler:
         cdef int end = position + count
         cdef Chunk chunk = Chunk(slot, step.tokens, position, count, max(position, sequence.tapped_from), -1, 0)
         step.tokens += count
-        step.exchanges |= position < sequence.patched_until or chunk.tapped < min(end, sequence.tapped_until)
+        step.patched |= position < sequence.patched_until
+        step.tapped |= chunk.tapped < min(end, sequence.tapped_until)
         sequence.computed = end
         sequence.tapped_from = max(sequence.tapped_from, end)
         sequence.last_step = self.table.next_step

@@ -31,7 +31,8 @@ cdef class StepLoop:
 
         host.admit(phase)                    requests wait and a slot is vacant
         host.capture(phase, launch)          a graph is needed for the first time; returns its address
-        host.launch(phase, launch, chunks)   the step is too large for a graph, or exchanges tensors
+        host.launch(phase, launch, chunks)   the step is too large for a graph, or has embeddings
+        host.tap(phase, chunks)              after the step's kernels, some rows want outputs
         host.constrain(phase, rows)          guided rows need masks; returns the slots whose grammar failed
         host.release(slots)                  requests with a grammar or tensors leave
 
@@ -173,6 +174,8 @@ cdef class StepLoop:
             self.launch(phase, SAMPLING)
         elif step.tokens:
             self.launch(phase, MODEL | SAMPLING if step.samples else MODEL)
+        if step.tapped:
+            self.tap(phase)
         phase.download()
         self.table.next_step += 1
         return 0
@@ -286,15 +289,25 @@ cdef class StepLoop:
         return 0
 
     cdef int launch_eagerly(self, Phase phase, int halves) except -1 with gil:
-        cdef Chunk chunk
         self.called_python = True
-        chunks = []
-        if phase.step.exchanges:
-            for chunk in phase.step.chunks:
-                if not self.table.sequences[chunk.slot].ending:
-                    chunks.append((chunk.slot, chunk.token, chunk.position, chunk.count, chunk.tapped, chunk.sample))
-        self.host.launch(phase.index, describe(&phase.step, halves), chunks)
+        self.host.launch(phase.index, describe(&phase.step, halves), self.exchanging_chunks(&phase.step))
         return 0
+
+    cdef int tap(self, Phase phase) except -1 with gil:
+        self.called_python = True
+        self.host.tap(phase.index, self.exchanging_chunks(&phase.step))
+        return 0
+
+    cdef list exchanging_chunks(self, Step* step):
+        """Those of running sequences that may have embeddings or outputs."""
+        cdef Chunk chunk
+        cdef Sequence* sequence
+        chunks = []
+        for chunk in step.chunks:
+            sequence = &self.table.sequences[chunk.slot]
+            if not sequence.ending and chunk.position < max(sequence.patched_until, sequence.tapped_until):
+                chunks.append((chunk.slot, chunk.token, chunk.position, chunk.count, chunk.tapped, chunk.sample))
+        return chunks
 
     cdef int constrain(self, Phase phase) except -1 with gil:
         cdef Chunk chunk
