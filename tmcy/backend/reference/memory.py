@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -56,14 +57,20 @@ def available_bytes() -> int:
 
 @dataclass
 class Budget:
-    """The bytes that a device's arenas may still take."""
+    """The bytes that a device's arenas may still take. Arenas come and go on several threads."""
 
     free: int
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def take(self, nbytes: int) -> None:
-        if nbytes > self.free:
-            raise MemoryError(f"the host has no room for {nbytes:,} bytes: {self.free:,} are free")
-        self.free -= nbytes
+        with self._lock:
+            if nbytes > self.free:
+                raise MemoryError(f"the host has no room for {nbytes:,} bytes: {self.free:,} are free")
+            self.free -= nbytes
+
+    def give(self, nbytes: int) -> None:
+        with self._lock:
+            self.free += nbytes
 
 
 @dataclass
@@ -104,7 +111,7 @@ class HostArena:
             pages.madvise(mmap.MADV_DONTNEED)
             if self._strict:
                 pages.poison()
-        self._budget.free += self.nbytes
+        self._budget.give(self.nbytes)
         self._resident = False
 
     def restore(self) -> None:
