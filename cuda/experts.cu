@@ -121,7 +121,8 @@ extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
             for (int i = first_tile + lane_index(); i < args.tile_count; i += 32) args.tiles[i] = {};
         else
             for (int i = lane_index(); i * args.tile_tokens < counts[expert]; i += 32)
-                args.tiles[first_tile + i] = {expert, first_row + i * args.tile_tokens, min(args.tile_tokens, counts[expert] - i * args.tile_tokens)};
+                args.tiles[first_tile + i] = {expert, first_row + i * args.tile_tokens,
+                                              min(args.tile_tokens, counts[expert] - i * args.tile_tokens)};
         return;
     }
 
@@ -133,10 +134,12 @@ extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
         const int first_row = sum_before(counts, __shfl_sync(ALL_LANES, own.expert, rank), itself);
         if (lane_index() == rank) rows[rank] = choices[rank].row = first_row + own.row;
     }
-    normalize_row(args.x + i64(token) * args.width, args.gamma, args.width, args.eps, [&](int column, const float(&y)[8]) {
+    normalize_row(args.x + i64(token) * args.width, args.gamma, args.width, args.eps,
+                  [&](int column, const float (&y)[8]) {
 #pragma unroll
-        for (int rank = 0; rank < CHOSEN; ++rank) store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
-    });
+                      for (int rank = 0; rank < CHOSEN; ++rank)
+                          store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
+                  });
 }
 
 struct CombineArgs {
@@ -145,7 +148,7 @@ struct CombineArgs {
     const Half* shared;      // the shared expert's output, or null
     const Half* next_gamma;  // of the norm that follows, or null
     Half* x;
-    Half* normed;            // receives that norm of x
+    Half* normed;  // receives that norm of x
     int width;
     int replace;
     float eps;
@@ -165,7 +168,8 @@ extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
 #pragma unroll
     for (int rank = 0; rank < CHOSEN; ++rank) choices[rank] = routing.choices[blockIdx.x * CHOSEN + rank];
     if (choices[0].expert == PADDING) return;
-    const float shared_weight = args.shared ? 1 / (1 + __expf(-routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS])) : 0;
+    const float shared_weight =
+        args.shared ? 1 / (1 + __expf(-routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS])) : 0;
 
     for_each_chunk(args.width, [&](int column) {
         float sum[8] = {};
@@ -175,12 +179,13 @@ extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
             for (int i = 0; i < 8; ++i) sum[i] += weight * part[i];
         };
 #pragma unroll
-        for (int rank = 0; rank < CHOSEN; ++rank) add(args.outputs + i64(choices[rank].row) * args.width, choices[rank].weight);
+        for (int rank = 0; rank < CHOSEN; ++rank)
+            add(args.outputs + i64(choices[rank].row) * args.width, choices[rank].weight);
         if (args.shared) add(args.shared + start, shared_weight);
         if (!args.replace) add(args.x + start, 1);
         store(args.x + start + column, pack(sum));
     });
     if (args.next_gamma)  // each thread reads back only what it wrote
         normalize_row(args.x + start, args.next_gamma, args.width, args.eps,
-                      [&](int column, const float(&y)[8]) { store(args.normed + start + column, pack(y)); });
+                      [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }

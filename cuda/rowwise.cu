@@ -19,10 +19,13 @@ struct EmbedArgs {
 extern "C" __global__ void embed(const __grid_constant__ EmbedArgs args) {
     take_turn();
     const Token token = args.tokens[blockIdx.x];
-    const i64 row = token.slot == PADDING ? -1 : args.history[i64(token.slot) * args.history_stride + token.position] - args.first_id;
+    const i64 row = token.slot == PADDING
+                        ? -1
+                        : args.history[i64(token.slot) * args.history_stride + token.position] - args.first_id;
     const bool present = 0 <= row && row < args.table_rows;
     for_each_chunk(args.width, [&](int column) {
-        store(args.out + i64(blockIdx.x) * args.width + column, present ? load<8>(args.table + row * args.width + column) : Packed<8>{});
+        store(args.out + i64(blockIdx.x) * args.width + column,
+              present ? load<8>(args.table + row * args.width + column) : Packed<8>{});
     });
 }
 
@@ -47,7 +50,8 @@ extern "C" __global__ void rotary(const __grid_constant__ RotaryArgs args) {
     float sin, cos;
     sincosf(token.position * frequency, &sin, &cos);
     wait_for_inputs();
-    reinterpret_cast<float2*>(args.out)[i64(blockIdx.x) * blockDim.x + threadIdx.x] = {args.amplitude * cos, args.amplitude * sin};
+    reinterpret_cast<float2*>(args.out)[i64(blockIdx.x) * blockDim.x + threadIdx.x] = {args.amplitude * cos,
+                                                                                       args.amplitude * sin};
 }
 
 // Where a kernel's rows go. The first `coded_rows` become FP8 inputs for cuBLASLt: stored like FP8
@@ -67,7 +71,8 @@ struct Sink {
 #pragma unroll
         for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(y[i]));
 #pragma unroll
-        for (int distance = 8; distance; distance /= 2) largest = fmaxf(largest, __shfl_xor_sync(unit_lanes, largest, distance));
+        for (int distance = 8; distance; distance /= 2)
+            largest = fmaxf(largest, __shfl_xor_sync(unit_lanes, largest, distance));
         const float inverse = __fdividef(448, largest);
         const u32 low = pack_e4m3(y[0] * inverse, y[1] * inverse, y[2] * inverse, y[3] * inverse);
         const u32 high = pack_e4m3(y[4] * inverse, y[5] * inverse, y[6] * inverse, y[7] * inverse);
@@ -76,7 +81,8 @@ struct Sink {
         const bool odd = lane_index() % 2;
         const u32 received = __shfl_xor_sync(unit_lanes, odd ? low : high, 1);
         const u32 first = odd ? received : low, second = odd ? high : received;
-        static_cast<uint2*>(codes)[(i64(row) * width + column) / 8] = {__byte_perm(first, second, 0x5140), __byte_perm(first, second, 0x7362)};
+        static_cast<uint2*>(codes)[(i64(row) * width + column) / 8] = {__byte_perm(first, second, 0x5140),
+                                                                       __byte_perm(first, second, 0x7362)};
         if (column % 128 == 0) code_scales[i64(column / 128) * coded_rows + row] = largest * (1.0f / 448);
 #endif
     }
@@ -97,7 +103,8 @@ extern "C" __global__ void normalize(const __grid_constant__ NormalizeArgs args)
     for_each_chunk(width, [&](int column) { prefetch_line(args.gamma + column); });
     wait_for_inputs();
     const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * width;
-    normalize_row(row, args.gamma, width, args.eps, [&](int column, const float(&y)[8]) { args.sink.write(blockIdx.x, column, y); });
+    normalize_row(row, args.gamma, width, args.eps,
+                  [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
 }
 
 struct GateArgs {

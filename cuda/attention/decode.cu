@@ -90,7 +90,8 @@ INLINE void stage_partials(const WarpAttention& attention, const Layer& layer, f
         float2* record = reinterpret_cast<float2*>(records + row * PARTIAL_FLOATS);
 #pragma unroll
         for (int j = 0; j < HEAD_CHUNKS; ++j)
-            record[4 * j + lane_index() % 4] = {attention.output[4 * j + 2 * half], attention.output[4 * j + 2 * half + 1]};
+            record[4 * j + lane_index() % 4] = {attention.output[4 * j + 2 * half],
+                                                attention.output[4 * j + 2 * half + 1]};
         if (lane_index() % 4 == 0) record[HEAD_DIM / 2] = {attention.softmax.peak[half] * layer.scale, mass};
     }
 }
@@ -116,11 +117,13 @@ INLINE void merge_and_write(const DecodeArgs& args, const DecodeWork& work, cons
         Partial sum;
 #pragma unroll
         for (int warp = 0; warp < WARPS; ++warp)
-            sum.merge(Partial::read(reinterpret_cast<const float*>(rings + warp * RING_BYTES) + member * PARTIAL_FLOATS, first));
+            sum.merge(Partial::read(reinterpret_cast<const float*>(rings + warp * RING_BYTES) + member * PARTIAL_FLOATS,
+                                    first));
         if (work.splits == 1) store(layer.output(work.token, first_head + member) + first, sum.finish());
         else sum.write(record(blockIdx.y, member), first);
     }
-    if (work.splits == 1 || !arrives_last(args.arrivals + first_item * layer.kv_heads + blockIdx.x, work.splits)) return;
+    if (work.splits == 1 || !arrives_last(args.arrivals + first_item * layer.kv_heads + blockIdx.x, work.splits))
+        return;
 
     for (int member = own_member; member < layer.group; member += MEMBERS_AT_ONCE) {
         Partial sum;
@@ -158,13 +161,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
     const auto block_of = [&](int page) { return page < end ? table[page] : 0; };
     const auto fetch = [&](int page, int block) {
         if (page < end)
-            copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(page)),
-                                           layer.pages(block, blockIdx.x), warp * KEYS,
+            copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(page)), layer.pages(block, blockIdx.x), warp * KEYS,
                                            work.position - page * BLOCK_TOKENS - warp * KEYS);
         commit_copies();
     };
 
-    // The cache is older than the kernel that makes qkv, so the ring fills while that one runs.
+    // Earlier steps wrote the cache, or this step's prefill did, whose attention kernel lets this one start
+    // only afterwards. So the ring fills while the kernels before this one still run.
     int first_blocks[STAGES];
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) first_blocks[i] = block_of(begin + i);
@@ -182,7 +185,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
     WarpAttention attention;
 #pragma unroll
     for (int d = 0; d < HEAD_DIM / 16; ++d)
-        load_matrices(attention.queries[d], shared_address(prepared.queries) + tile_offset(lane % 16, 2 * d + lane / 16, 16));
+        load_matrices(attention.queries[d],
+                      shared_address(prepared.queries) + tile_offset(lane % 16, 2 * d + lane / 16, 16));
 
     for (int page = begin; page < end; ++page) {
         const int next_block = block_of(page + STAGES);
@@ -190,7 +194,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
         u8* tiles = tiles_of(page);
         await_copies<STAGES - 1>();
         __syncwarp();
-        if (0 <= last && last < KEYS) append_token(prepared, layer.pages(newest_block, blockIdx.x), tiles, work.position);
+        if (0 <= last && last < KEYS)
+            append_token(prepared, layer.pages(newest_block, blockIdx.x), tiles, work.position);
         attention.attend<KEYS>(tiles, {{first, first}, {last, last}}, layer.scale);
         __syncwarp();
         fetch(page + STAGES, next_block);

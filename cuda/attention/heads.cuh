@@ -4,18 +4,18 @@
 
 // What every attention kernel is given.
 struct Layer {
-    Half* qkv;            // [tokens][(group + 2) × kv_heads × HEAD_DIM]
-    Half* out;            // [tokens][group × kv_heads × HEAD_DIM]
+    Half* qkv;  // [tokens][(group + 2) × kv_heads × HEAD_DIM]
+    Half* out;  // [tokens][group × kv_heads × HEAD_DIM]
     Half* cache;
     const int* blocks;
     const float* rotary;  // [tokens][HEAD_DIM / 2][cos, sin]
     const Half* q_gamma;  // null without Q/K norms
     const Half* k_gamma;
     float eps;
-    float scale;          // of scores, times log₂ e
+    float scale;  // of scores, times log₂ e
     int window;
     int kv_heads;
-    int group;            // query heads to a KV head
+    int group;  // query heads to a KV head
     int interleaved;
 
     // A KV head's members are its queries (0 .. group - 1), its key (group) and its value (group + 1).
@@ -48,10 +48,11 @@ INLINE StoredPart prepare_head(const Layer& layer, int token, int kv_head, int m
     float4 turns[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-        turns[i] = is_value ? float4{1, 0, 1, 0} : reinterpret_cast<const float4*>(layer.rotary + i64(token) * HEAD_DIM + 2 * first)[i];
+        turns[i] = is_value ? float4{1, 0, 1, 0}
+                            : reinterpret_cast<const float4*>(layer.rotary + i64(token) * HEAD_DIM + 2 * first)[i];
 
     HeadPart part;
-    float(&low)[8] = part.halves[0], (&high)[8] = part.halves[1];
+    float (&low)[8] = part.halves[0], (&high)[8] = part.halves[1];
 #pragma unroll
     for (int i = 0; i < 8; ++i) low[i] = raw_low[i], high[i] = raw_high[i];
     if (layer.q_gamma) {

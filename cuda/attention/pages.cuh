@@ -25,7 +25,9 @@ struct CodedGroup {
     u32 ranges[16];  // the scale in the low half, the zero in the high
 };
 
-__device__ constexpr int tile_bytes(int tokens) { return CODED ? tokens / 16 * sizeof(CodedGroup) : tokens * HEAD_DIM * 2; }
+__device__ constexpr int tile_bytes(int tokens) {
+    return CODED ? tokens / 16 * sizeof(CodedGroup) : tokens * HEAD_DIM * 2;
+}
 
 constexpr int PAGE_BYTES = tile_bytes(BLOCK_TOKENS);
 constexpr int PAGE_SLAB_BYTES = BLOCK_TOKENS * SLAB_ROW_BYTES;  // of a plain page
@@ -53,8 +55,9 @@ INLINE StoredPart as_operands(const HeadPart& part) {
     StoredPart stored = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float(&x)[8] = part.halves[half];
-        stored.chunks[half] = {pack_operands(x[0], x[1]), pack_operands(x[2], x[3]), pack_operands(x[4], x[5]), pack_operands(x[6], x[7])};
+        const float (&x)[8] = part.halves[half];
+        stored.chunks[half] = {pack_operands(x[0], x[1]), pack_operands(x[2], x[3]), pack_operands(x[4], x[5]),
+                               pack_operands(x[6], x[7])};
     }
     return stored;
 }
@@ -82,7 +85,8 @@ INLINE StoredPart encode(const HeadPart& part) {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) words[i] = sum_over_lanes<FIELDS>(words[i] << threadIdx.x % FIELDS * KV_BITS);
-    stored.chunks[0] = {words[0], words[1], words[2], words[3]}, stored.chunks[1] = {words[4], words[5], words[6], words[7]};
+    stored.chunks[0] = {words[0], words[1], words[2], words[3]},
+    stored.chunks[1] = {words[4], words[5], words[6], words[7]};
     return stored;
 }
 
@@ -90,7 +94,8 @@ INLINE StoredPart encode(const HeadPart& part) {
 INLINE void store_plain(u8* tile, int tile_rows, int row, const StoredPart& part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-        *reinterpret_cast<uint4*>(tile + tile_offset(row, half * HEAD_LANES + threadIdx.x % HEAD_LANES, tile_rows)) = part.chunks[half];
+        *reinterpret_cast<uint4*>(tile + tile_offset(row, half * HEAD_LANES + threadIdx.x % HEAD_LANES, tile_rows)) =
+            part.chunks[half];
 }
 
 // Writes this lane's part of a token of a page or tile.
@@ -116,7 +121,8 @@ INLINE void copy_keys_and_values(u32 target, const u8* pages, int first, int pre
             const int left = present - chunk / GROUP_CHUNKS * 16;
             const int bytes = range < 0 ? (left > 0) * 16 : min(max(left - range, 0), 4) * 4;  // any code is finite
             for (int which = 0; which < 2 && chunk < CHUNKS; ++which)
-                copy_chunk(target + which * tile_bytes(KEYS) + chunk * 16, pages + which * PAGE_BYTES + tile_bytes(first) + chunk * 16, bytes);
+                copy_chunk(target + which * tile_bytes(KEYS) + chunk * 16,
+                           pages + which * PAGE_BYTES + tile_bytes(first) + chunk * 16, bytes);
         }
     } else {
 #pragma unroll
@@ -125,7 +131,8 @@ INLINE void copy_keys_and_values(u32 target, const u8* pages, int first, int pre
             for (int round = 0; round < KEYS * 8 / THREADS; ++round) {
                 const int chunk = round * THREADS + thread;
                 copy_chunk(target + slab * KEYS * SLAB_ROW_BYTES + chunk * 16,
-                           pages + slab * PAGE_SLAB_BYTES + first * SLAB_ROW_BYTES + chunk * 16, (chunk / 8 < present) * 16);
+                           pages + slab * PAGE_SLAB_BYTES + first * SLAB_ROW_BYTES + chunk * 16,
+                           (chunk / 8 < present) * 16);
             }
     }
 }

@@ -79,7 +79,8 @@ INLINE void for_each_job(const PrefillArgs& args, Run run) {
         if (index / heads >= args.items) return;
         const PrefillWork work = args.work[index / heads];
         if (work.count == 0) return;
-        run(Job{work, index % heads, args.layer.first_visible(work.position) / KEYS, (work.position + work.count - 1) / KEYS});
+        run(Job{work, index % heads, args.layer.first_visible(work.position) / KEYS,
+                (work.position + work.count - 1) / KEYS});
     }
 }
 
@@ -112,7 +113,8 @@ INLINE void send_coded(Channel<STAGES>& channel, const Layer& layer, const Job& 
     uint4 codes[CODE_CHUNKS] = {};
     u32 range = 0;
     if (position < job.work.position + job.work.count) {
-        const u8* page = layer.pages(layer.blocks[job.work.table + position / BLOCK_TOKENS], job.head / layer.group) + offset;
+        const u8* page =
+            layer.pages(layer.blocks[job.work.table + position / BLOCK_TOKENS], job.head / layer.group) + offset;
         const CodedGroup& group = reinterpret_cast<const CodedGroup*>(page)[row % BLOCK_TOKENS / 16];
 #pragma unroll
         for (int chunk = 0; chunk < CODE_CHUNKS; ++chunk) codes[chunk] = group.codes[chunk][row % 16];
@@ -121,9 +123,12 @@ INLINE void send_coded(Channel<STAGES>& channel, const Layer& layer, const Job& 
     channel.send([&](u32 tile, Barrier& full) {
 #pragma unroll
         for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
-            const auto decode = [&](u32 word) { return decode_pair(word, chunk % FIELDS, low_twice(range), high_twice(range)); };
+            const auto decode = [&](u32 word) {
+                return decode_pair(word, chunk % FIELDS, low_twice(range), high_twice(range));
+            };
             const uint4 words = codes[chunk / FIELDS];
-            store_shared(tile + tile_offset(row, chunk, KEYS), {decode(words.x), decode(words.y), decode(words.z), decode(words.w)});
+            store_shared(tile + tile_offset(row, chunk, KEYS),
+                         {decode(words.x), decode(words.y), decode(words.z), decode(words.w)});
         }
         publish_tiles();
         full.arrive();
@@ -142,8 +147,8 @@ INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
     if (threadIdx.x == 0)
         to.queries.send([&](u32 tile, Barrier& full) {
             full.arrive_expecting(TILE_BYTES);
-            copy_box(tile, args.queries, job.work.token, 0, layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH,
-                     full, read_once());
+            copy_box(tile, args.queries, job.work.token, 0,
+                     layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH, full, read_once());
         });
     for (int tile = job.newest_tile; tile >= job.oldest_tile; --tile) {
         if (tile > job.oldest_tile) send(to.keys, tile - 1, 0);
@@ -162,7 +167,8 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
     OnlineSoftmax softmax;
 
     const auto start_scores = [&] {
-        const Operand q = Operand::at(from.queries.tile() + warpgroup * 64 * SLAB_ROW_BYTES), k = Operand::at(from.keys.tile());
+        const Operand q = Operand::at(from.queries.tile() + warpgroup * 64 * SLAB_ROW_BYTES),
+                      k = Operand::at(from.keys.tile());
         await_turn(warpgroup);
         begin_products();
 #pragma unroll
@@ -222,7 +228,8 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
     softmax.write(output, layer, job.work.token + warp * 16, job.work.count - warp * 16, job.head);
 }
 
-extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1) attend_prefill(const __grid_constant__ PrefillArgs args) {
+extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1)
+    attend_prefill(const __grid_constant__ PrefillArgs args) {
     __shared__ Barriers<1> query_barriers;
     __shared__ Barriers<STAGES> key_barriers, value_barriers;
     if (threadIdx.x == 0) {
@@ -233,7 +240,9 @@ extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1) attend_pr
     take_turn();
 
     const u32 tiles = shared_address(tile_memory());
-    Channels channels = {{query_barriers, tiles}, {key_barriers, tiles + TILE_BYTES}, {value_barriers, tiles + (1 + STAGES) * TILE_BYTES}};
+    Channels channels = {{query_barriers, tiles},
+                         {key_barriers, tiles + TILE_BYTES},
+                         {value_barriers, tiles + (1 + STAGES) * TILE_BYTES}};
     const int warp = warp_index() - 4;
     if (warp < 0) {
         shrink_registers<CODED ? 72 : 40>();

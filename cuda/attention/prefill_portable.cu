@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
     const int begin = layer.first_visible(work.position) / BLOCK_TOKENS, end = ceil_div(length, BLOCK_TOKENS);
     const auto tiles_of = [&](int page) { return tile_memory() + page % 2 * 2 * PAGE_BYTES; };
     const auto fetch = [&](int page) {
-        copy_keys_and_values<BLOCK_TOKENS, THREADS>(shared_address(tiles_of(page)), layer.pages(layer.blocks[work.table + page], kv_head), 0,
+        copy_keys_and_values<BLOCK_TOKENS, THREADS>(shared_address(tiles_of(page)),
+                                                    layer.pages(layer.blocks[work.table + page], kv_head), 0,
                                                     length - page * BLOCK_TOKENS);
         commit_copies();
     };
@@ -43,9 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
         __syncthreads();  // this block is in, and the one before is free
         if (page + 1 < end) fetch(page + 1);
         if (first_row >= work.count || page * BLOCK_TOKENS > work.position + first_row + 15) continue;
-        attention.attend<BLOCK_TOKENS>(tiles_of(page),
-                                       causal_mask(layer, work.position + first_row + lane / 4, page * BLOCK_TOKENS),
-                                       layer.scale);
+        attention.attend<BLOCK_TOKENS>(
+            tiles_of(page), causal_mask(layer, work.position + first_row + lane / 4, page * BLOCK_TOKENS), layer.scale);
     }
     attention.softmax.write(attention.output, layer, work.token + first_row, work.count - first_row, head);
 }

@@ -27,9 +27,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __gr
         const StoredPart part = prepare_head(layer, work.token + row, kv_head, member);
         if (own >= heads) continue;
 
-        if (member < layer.group) store_plain(reinterpret_cast<u8*>(layer.input(work.token + row, kv_head, member)), 1, 0, part);
+        if (member < layer.group)
+            store_plain(reinterpret_cast<u8*>(layer.input(work.token + row, kv_head, member)), 1, 0, part);
         else
             store_token(layer.pages(block, kv_head) + (member - layer.group) * PAGE_BYTES, BLOCK_TOKENS,
-                       position % BLOCK_TOKENS, part);
+                        position % BLOCK_TOKENS, part);
     }
 }

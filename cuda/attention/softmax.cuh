@@ -60,7 +60,8 @@ struct OnlineSoftmax {
     }
 
     // Writes the finished rows that exist: row r of the warp is token `first_token + r`, if r < `rows`.
-    INLINE void write(const float (&output)[HEAD_DIM / 2], const Layer& layer, int first_token, int rows, int head) const {
+    INLINE void write(const float (&output)[HEAD_DIM / 2], const Layer& layer, int first_token, int rows,
+                      int head) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int row = lane_index() / 4 + 8 * half;

@@ -25,7 +25,8 @@ INLINE void read_keys(const u8* tile, int group_index, Use use) {
             u32 b[4];
 #pragma unroll
             for (int i = 0; i < 4; ++i)
-                b[i] = decode_pair(m[i / 2 * 2 + eighth / FIELDS], eighth % FIELDS + i % 2, low_twice(ranges[i / 2]), high_twice(ranges[i / 2]));
+                b[i] = decode_pair(m[i / 2 * 2 + eighth / FIELDS], eighth % FIELDS + i % 2, low_twice(ranges[i / 2]),
+                                   high_twice(ranges[i / 2]));
             use((chunk * FIELDS + eighth) / 2, b);
         }
     }
@@ -46,7 +47,8 @@ INLINE void read_values(const u8* tile, int group_index, Use use) {
     for (int chunk = 0; chunk < CODE_CHUNKS; chunk += 2) {
         u32 m[4];  // matrix i is chunk + i / 2, tokens 8 (i % 2) on
         if constexpr (!CODED) {
-            load_matrices_transposed(m, shared_address(tile) + tile_offset(group_index * 16 + row, chunk + second, KEYS));
+            load_matrices_transposed(m,
+                                     shared_address(tile) + tile_offset(group_index * 16 + row, chunk + second, KEYS));
             use(chunk / 2, m);
             continue;
         }
@@ -55,7 +57,9 @@ INLINE void read_values(const u8* tile, int group_index, Use use) {
         for (int eighth = 0; eighth < 2 * FIELDS; eighth += 2) {
             u32 b[4];
 #pragma unroll
-            for (int i = 0; i < 4; ++i) b[i] = decode_pair(m[eighth / FIELDS * 2 + i % 2], eighth % FIELDS + i / 2, scales[i % 2], zeros[i % 2]);
+            for (int i = 0; i < 4; ++i)
+                b[i] =
+                    decode_pair(m[eighth / FIELDS * 2 + i % 2], eighth % FIELDS + i / 2, scales[i % 2], zeros[i % 2]);
             use((chunk * FIELDS + eighth) / 2, b);
         }
     }

@@ -40,7 +40,8 @@ template <int BITS>
 INLINE u32 biased_pair(u32 word, int field) {
     static_assert(BITS <= MANTISSA_BITS);
     const int lift = field % 2 && 2 * BITS <= MANTISSA_BITS ? BITS : 0;
-    return mask_and_merge(word >> (BITS * field - lift), twice((1 << BITS) - 1) << lift, twice(power_of_two(MANTISSA_BITS - lift)));
+    return mask_and_merge(word >> (BITS * field - lift), twice((1 << BITS) - 1) << lift,
+                          twice(power_of_two(MANTISSA_BITS - lift)));
 }
 
 // From a pair of -(MAGIC + zero point), the pair that turns `biased_pair` into code - zero point.

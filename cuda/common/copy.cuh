@@ -23,7 +23,8 @@ INLINE u8* tile_memory() {
 }
 
 INLINE void store_shared(u32 address, uint4 chunk) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+                 "r"(chunk.w)
                  : "memory");
 }
 
@@ -42,8 +43,7 @@ INLINE u64 read_again() {
 
 // Starts filling 16 bytes: the first `present` from the source, and the rest with zeros.
 INLINE void copy_chunk(u32 target, const void* source, int present) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(present)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present)
                  : "memory");
 }
 

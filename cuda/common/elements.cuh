@@ -34,9 +34,12 @@ INLINE void write_real(void* p, int type, double value) {
 
 INLINE void write_integer(void* p, int type, i64 value) {
     switch (type) {
-        case I8: case U8: *static_cast<u8*>(p) = u8(value); break;
-        case I16: case U16: *static_cast<u16*>(p) = u16(value); break;
-        case I32: case U32: *static_cast<u32*>(p) = u32(value); break;
+        case I8:
+        case U8: *static_cast<u8*>(p) = u8(value); break;
+        case I16:
+        case U16: *static_cast<u16*>(p) = u16(value); break;
+        case I32:
+        case U32: *static_cast<u32*>(p) = u32(value); break;
         default: *static_cast<i64*>(p) = value;
     }
 }

@@ -9,7 +9,8 @@
 
 // c += a b, for the four accumulators at c.
 INLINE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERAND_NAME "." OPERAND_NAME ".f32"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERAND_NAME "." OPERAND_NAME
+        ".f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

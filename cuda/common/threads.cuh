@@ -53,14 +53,17 @@ INLINE T max_over_block(T value) {
 // What a block wrote before it arrived is visible to those that arrive after it.
 INLINE int count_arrival(int* counter, int expected) {
     int before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(expected - 1)
+                 : "memory");
     return before;
 }
 
 // Programmatic dependent launch. A kernel may start while those before it still run. Until it has
-// called wait_for_inputs it writes nothing global, and reads only what was there before the step
-// began. At least one block of every kernel must wait, or the kernel after it would not be ordered
-// behind the kernel before it.
+// called wait_for_inputs it writes nothing global, and reads only what is known to be finished,
+// as weights and the step's plan are. At least one block of every kernel must wait, or the kernel after it would not be
+// ordered behind the kernel before it.
 INLINE void wait_for_inputs() {
 #if HOPPER
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -88,8 +91,10 @@ INLINE void pass(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(
 // A barrier over the cluster that publishes shared-memory writes. The barrier's own fence would wait
 // for global memory too.
 INLINE void sync_cluster() {
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
-                 "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+            : "memory");
 }
 
 // A barrier that publishes nothing: it keeps a block's shared memory alive while others read it.
@@ -100,10 +105,11 @@ INLINE void leave_cluster_together() {
 // Reads from the shared memory of the cluster's block `rank`.
 INLINE float4 load_from_block(u32 address, int rank) {
     float4 v;
-    asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
-                 "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                 : "r"(address), "r"(rank));
+    asm volatile(
+        "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+        "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+        : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+        : "r"(address), "r"(rank));
     return v;
 }
 

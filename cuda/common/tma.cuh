@@ -15,16 +15,15 @@ struct Barrier {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
     }
 
-    INLINE void arrive() {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
+    INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 
     // Arrives on the same barrier in the cluster's block `rank`.
     INLINE void arrive_in_block(int rank) {
-        asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-                     "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
-                     "r"(rank)
-                     : "memory");
+        asm volatile(
+            "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+            "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
+            "r"(rank)
+            : "memory");
     }
 
     INLINE void arrive_expecting(int bytes) {
@@ -34,11 +33,12 @@ struct Barrier {
 
     // Waits for the end of a phase of this parity. On a new barrier, parity 1 passes at once.
     INLINE void wait(int parity) {
-        asm volatile("{ .reg .pred ended;"
-                     "  retry: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
-                     "  @!ended bra retry; }" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
+        asm volatile(
+            "{ .reg .pred ended;"
+            "  retry: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
+            "  @!ended bra retry; }" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
     }
 };
 
@@ -61,9 +61,10 @@ struct RingCursor {
 
 // Copies contiguous bytes: a multiple of 16, and aligned to 16.
 INLINE void copy_bytes(u32 target, const void* source, int bytes, Barrier& full) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                 "l"(source), "r"(bytes), "r"(shared_address(&full))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+        "l"(source), "r"(bytes), "r"(shared_address(&full))
+        : "memory");
 }
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -71,16 +72,18 @@ INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // Copies the box whose corner is at (0, i, j, k); what lies outside the map reads as zero, slowly.
 // tmcy/backend/gpu/tensor_map.py sets the box and explains the map's four dimensions.
 INLINE void copy_box(u32 target, const TensorMap& map, int i, int j, int k, Barrier& full, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-                 "l"(&map), "r"(0), "r"(i), "r"(j), "r"(k), "r"(shared_address(&full)), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+        "l"(&map), "r"(0), "r"(i), "r"(j), "r"(k), "r"(shared_address(&full)), "l"(policy)
+        : "memory");
 }
 
 // One read from L2 delivers the box at (0, row, 0, slab) to every block of the cluster whose bit is set in `blocks`.
 INLINE void broadcast_box(u32 target, const TensorMap& map, int row, int slab, Barrier& full, u16 blocks) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),
-                 "l"(&map), "r"(0), "r"(row), "r"(slab), "r"(shared_address(&full)), "h"(blocks)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),
+        "l"(&map), "r"(0), "r"(row), "r"(slab), "r"(shared_address(&full)), "h"(blocks)
+        : "memory");
 }

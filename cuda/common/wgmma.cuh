@@ -45,6 +45,7 @@ INLINE void pin(u32 (&a)[N][4]) {
 }
 
 // PTX wants every accumulator spelt out.
+// clang-format off
 #define NAMES_4 "%0, %1, %2, %3"
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -102,3 +103,4 @@ DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+// clang-format on

@@ -17,16 +17,16 @@
 enum Mode { STORE, STORE_FLOAT, GATE, ADD };
 
 struct Epilogue {
-    void* out;                // [tokens][out_stride]
-    const Half* bias;         // one per row of W, or null
-    const float* squares;     // [tokens][square_stride] sums of squares of the input, or null if it is normed
-    const Half* next_gamma;   // with ADD: γ of the norm that follows, or null
-    Half* next_input;         // receives c γ ⊙ out
-    float* next_squares;      // receives a sum of squares per token and tile
+    void* out;               // [tokens][out_stride]
+    const Half* bias;        // one per row of W, or null
+    const float* squares;    // [tokens][square_stride] sums of squares of the input, or null if it is normed
+    const Half* next_gamma;  // with ADD: γ of the norm that follows, or null
+    Half* next_input;        // receives c γ ⊙ out
+    float* next_squares;     // receives a sum of squares per token and tile
     int mode;
     int tokens;
-    int outputs;              // with GATE, W has twice as many rows: the gates, then the ups
-    int depth;                // the length of a row of x and of W
+    int outputs;  // with GATE, W has twice as many rows: the gates, then the ups
+    int depth;    // the length of a row of x and of W
     int out_stride;
     int square_count;
     int square_stride;
@@ -45,7 +45,8 @@ INLINE float find_damping(const Epilogue& e) {
     u32 largest = 0x0400;  // as bits, which order like the sizes: the smallest normal number
 #pragma unroll 4
     for (int i = lane_index() * 8; i < e.outputs; i += 32 * 8)
-        for (const u32 pair : load<8>(e.next_gamma + i).words) largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
+        for (const u32 pair : load<8>(e.next_gamma + i).words)
+            largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
     return exp2f(14 - int(__reduce_max_sync(ALL_LANES, largest) >> 10));
 }
 
@@ -144,7 +145,8 @@ struct TileFinisher {
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
                 if (token + i >= end) continue;
-                if (MODE == STORE_FLOAT) *reinterpret_cast<float4*>(element<float>(e.out, token + i)) = {y[i][0], y[i][1], y[i][2], y[i][3]};
+                if (MODE == STORE_FLOAT)
+                    *reinterpret_cast<float4*>(element<float>(e.out, token + i)) = {y[i][0], y[i][1], y[i][2], y[i][3]};
                 else store(element<Half>(e.out, token + i), pack(y[i]));
             }
             if (MODE == ADD && e.next_gamma) begin_norm(y, scales[0]);
@@ -157,14 +159,18 @@ struct TileFinisher {
         for (int i = 0; i < BATCH; ++i) {
             const Packed<4> x = pack(y[i]);
 #pragma unroll
-            for (int j = 0; j < 4; ++j) squares[i] += x[j] * x[j] + e.next_eps, y[i][j] = x[j] * (damping * gamma[j]);
+            for (int j = 0; j < 4; ++j) {
+                squares[i] += x[j] * x[j] + e.next_eps;
+                y[i][j] = x[j] * (damping * gamma[j]);
+            }
             squares[i] = sum_over_lanes<ROWS / 4>(token + i < end ? squares[i] : 0);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             if (token + i >= end) continue;
             store(element<Half>(e.next_input, token + i), pack(y[i]));
-            if (row == 0) e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i] * damping * damping;
+            if (row == 0)
+                e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i] * damping * damping;
         }
     }
 };
@@ -176,7 +182,9 @@ INLINE void stage_sums(float* partial, int first_row, const float (&sums)[TOKENS
     for (int i = 0; i < TOKENS / 2; ++i) corner[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
 }
 
-INLINE void add(float (&sum)[4], float4 part) { sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w; }
+INLINE void add(float (&sum)[4], float4 part) {
+    sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+}
 
 // Gathers from one tile of partial sums in this block's memory.
 INLINE void add_partials(float (&sums)[BATCH][4], const float* first, int tokens) {

@@ -1,8 +1,8 @@
 // How quantised matrices are stored. Both formats are cut into units of 128 inputs, the last padded.
 //
-// Int4: an Int4Record for each unit of each strip of 16 rows. Those of two strips lie side by side, which
-// makes whole lines of 128 bytes. A lane's word is its whole A fragment (mma.cuh) for 16
-// inputs: register j's pair is nibbles j and j + 4. GROUP (32 or 128) inputs share a zero and a scale.
+// Int4: an Int4Record for each unit of each strip of 16 rows. Those of two strips lie side by side,
+// which makes whole lines of 128 bytes. A lane's word is its whole A fragment (mma.cuh) for 16 inputs:
+// register j's pair is nibbles j and j + 4. GROUP (32 or 128) inputs share a zero and a scale.
 //
 // FP8: row-major bytes, so that cuBLASLt can read them too. Within every 16 inputs, the first and the
 // second eight are interleaved, which makes the four bytes that ldmatrix gives a lane its two pairs of an
@@ -14,7 +14,7 @@ constexpr int UNIT = 128;
 constexpr int STRIP = 16;
 
 struct Int4Record {
-    uint4 words[UNIT / 64][32];          // [slab][lane], a word for each 16 inputs
+    uint4 words[UNIT / 64][32];             // [slab][lane], a word for each 16 inputs
     uint2 groups[UNIT / GROUP][STRIP / 2];  // rows g and g + 8: the scale in the low half, -(MAGIC + zero) in the high
 };
 

@@ -2,6 +2,7 @@
 //
 // It computes yᵀ = W xᵀ, so that W fills wgmma's 64 rows and tokens pad only to 8. Plain weights go to
 // the tensor cores straight from shared memory; quantised ones are expanded in registers on the way.
+// With experts, each tile of tokens has its own W.
 //
 // Grid: (a cluster, groups of `sharers` tiles of ROWS rows, tiles of TOKENS tokens).
 // Cluster: `splits` shares of k, for each tile of the group. A tile's splits add their partial sums
@@ -30,7 +31,11 @@ struct GemmArgs {
 constexpr int MATH_WARPS = ROWS / 16;
 constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2;
 constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
+constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 128 ? 1 : 0;                     // while the next is expanded
 constexpr int MAX_STAGES = 16;
+
+// A step along k, in the 128-byte lines that the map of W counts.
+constexpr int STEP_LINES = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : ROWS);
 
 struct Ring {
     Barrier full[MAX_STAGES];
@@ -45,8 +50,11 @@ struct Place {
     int first_step, steps;
 
     INLINE Place(const GemmArgs& args)
-        : split(blockIdx.x / args.sharers), sharer(blockIdx.x % args.sharers), tile(blockIdx.y * args.sharers + sharer),
-          tokens(token_tile(args.epilogue, args.token_tiles, blockIdx.z)), rows(args.epilogue, tile, tokens.expert) {
+        : split(blockIdx.x / args.sharers),
+          sharer(blockIdx.x % args.sharers),
+          tile(blockIdx.y * args.sharers + sharer),
+          tokens(token_tile(args.epilogue, args.token_tiles, blockIdx.z)),
+          rows(args.epilogue, tile, tokens.expert) {
         const int all_steps = ceil_div(args.epilogue.depth, SLABS * SLAB_WIDTH);
         first_step = all_steps * split / args.splits;
         steps = all_steps * (split + 1) / args.splits - first_step;
@@ -61,15 +69,17 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
     const auto copy_weights = [&](int step, int stage) {
         ring.full[stage].arrive_expecting(WEIGHT_BYTES + INPUT_BYTES);
         const u32 target = tiles + stage * STAGE_BYTES;
-        const int lines = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : ROWS);  // of 128 bytes, to a step
-        const int line = (place.first_step + step) * lines, row = place.rows.first_output, part = place.rows.first_part;
-        if (WEIGHT_BITS == 4) copy_box(target, args.weights, line, row / (2 * STRIP), part, ring.full[stage], weight_policy);
+        const int line = (place.first_step + step) * STEP_LINES;
+        const int row = place.rows.first_output, part = place.rows.first_part;
+        if (WEIGHT_BITS == 4)
+            copy_box(target, args.weights, line, row / (2 * STRIP), part, ring.full[stage], weight_policy);
         else copy_box(target, args.weights, row, part, line, ring.full[stage], weight_policy);
     };
     const auto copy_inputs = [&](int step, int stage) {
         const int slab = (place.first_step + step) * SLABS;
         const u32 target = tiles + stage * STAGE_BYTES + INPUTS_AT;
-        if (args.sharers == 1) copy_box(target, args.inputs, place.tokens.first, 0, slab, ring.full[stage], read_again());
+        if (args.sharers == 1)
+            copy_box(target, args.inputs, place.tokens.first, 0, slab, ring.full[stage], read_again());
         else if ((step & (args.sharers - 1)) == place.sharer)
             broadcast_box(target, args.inputs, place.tokens.first, slab, ring.full[stage], sharers);
     };
@@ -99,7 +109,10 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
     for (int slab = first_slab; slab < first_slab + COUNT; ++slab) {
         u32 fragments[4][4];
         if constexpr (WEIGHT_BITS < 16) {
-            if (slab > first_slab) commit_products(), await_products<SUM_REGISTERS < 128>();
+            if (slab > first_slab) {
+                commit_products();
+                await_products<SLABS_IN_FLIGHT>();
+            }
             load_fragments(fragments, stage, strip, slab);
             pin(fragments);
         }
@@ -114,8 +127,8 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
     commit_products();
 }
 
-// A stage's products. `scales` is for each of its units, with FP8. Quantised weights come so fast that
-// the narrowest wgmma, which takes as long as one of 64 tokens, cannot keep up: mma.sync does those.
+// A stage's products. `scales` is for each of its units, with FP8. With quantised weights and very few
+// tokens, wgmma cannot keep up with memory, so mma.sync does those.
 INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip, const float2* scales) {
     if constexpr (WEIGHT_BITS == 4 && TOKENS <= 16) {
 #pragma unroll
@@ -153,8 +166,10 @@ INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Plac
     for (int i = 0; i < SCALES; ++i) next_scales[i] = scaler.fetch(place.first_step * UNITS + i);
     RingCursor cursor;
     for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
-        for (int i = 0; i < SCALES; ++i)
-            scales[i] = next_scales[i], next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
+        for (int i = 0; i < SCALES; ++i) {
+            scales[i] = next_scales[i];
+            next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
+        }
         ring.full[cursor.stage].wait(cursor.parity);
         multiply_stage(sums, tile_memory() + cursor.stage * STAGE_BYTES, strip, scales);
         // Only a stage that will be refilled is released. Nobody would wait for another arrival, and one
@@ -183,7 +198,8 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
     }
 }
 
-extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
+extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_SM)
+    gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
     __shared__ float scales[TOKENS];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
@@ -226,14 +242,19 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         wait_at(1, MATH_WARPS * 32);  // no warp still reads the ring
         stage_sums(partial, warp * STRIP, sums);
     }
-    if (!EARLY_EPILOGUE) finisher.fetch_constants(), finisher.fetch_residuals(finisher.token);
+    if (!EARLY_EPILOGUE) {
+        finisher.fetch_constants();
+        finisher.fetch_residuals(finisher.token);
+    }
 
     if (args.splits == 1) {
         __syncthreads();
-        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int tokens) { add_partials(totals, partial + index, tokens); });
+        finisher.finish(scales, [&](float (&totals)[BATCH][4], int index, int tokens) {
+            add_partials(totals, partial + index, tokens);
+        });
     } else {
         sync_cluster();
-        finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int tokens) {
+        finisher.finish(scales, [&](float (&totals)[BATCH][4], int index, int tokens) {
             gather_splits(totals, args, place, tiles + index * 4, tokens);
         });
     }

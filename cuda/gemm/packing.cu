@@ -47,7 +47,8 @@ INLINE Int4Group find_group(const PackInt4Args& args, int row, int column) {
     const int index = column / args.group;
     if (column >= args.depth) return {0, 0};
     if (!plain.address)
-        return {reinterpret_cast<const Matrix&>(args.scales).real(row, index), zeros.words.address ? zeros.get(row, index) : 8};
+        return {reinterpret_cast<const Matrix&>(args.scales).real(row, index),
+                zeros.words.address ? zeros.get(row, index) : 8};
 
     float low = 0, high = 0;
     for (int c = index * args.group; c < min((index + 1) * args.group, args.depth); ++c)
@@ -107,8 +108,10 @@ struct PackFp8Args {
 
 // Grid: (groups of rows that share a scale, units). A thread owns a column.
 extern "C" __global__ void __launch_bounds__(UNIT) pack_fp8(const __grid_constant__ PackFp8Args args) {
-    const auto &values = reinterpret_cast<const Matrix&>(args.values), &scales = reinterpret_cast<const Matrix&>(args.scales);
-    const int shift = args.packed_scales.scale_row_shift, first = blockIdx.x << shift, end = min(first + (1 << shift), args.rows);
+    const auto &values = reinterpret_cast<const Matrix&>(args.values),
+               &scales = reinterpret_cast<const Matrix&>(args.scales);
+    const int shift = args.packed_scales.scale_row_shift, first = blockIdx.x << shift,
+              end = min(first + (1 << shift), args.rows);
     const int column = blockIdx.y * UNIT + threadIdx.x;
 
     float scale;
@@ -116,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(UNIT) pack_fp8(const __grid_constan
         scale = scales.real(first / args.block_rows, blockIdx.y * UNIT / args.block_columns);
     } else {
         float largest = 0;
-        for (int row = first; row < end && column < args.depth; ++row) largest = fmaxf(largest, fabsf(values.real(row, column)));
+        for (int row = first; row < end && column < args.depth; ++row)
+            largest = fmaxf(largest, fabsf(values.real(row, column)));
         scale = max_over_block(largest) / 448;
         if (scale == 0) scale = 1;
     }
@@ -124,7 +128,8 @@ extern "C" __global__ void __launch_bounds__(UNIT) pack_fp8(const __grid_constan
     for (int row = first; row < end; ++row) {
         u8 code = 0;
         if (column < args.depth)
-            code = scales.address ? *static_cast<const u8*>(values.at(row, column)) : to_e4m3(values.real(row, column) / scale);
+            code = scales.address ? *static_cast<const u8*>(values.at(row, column))
+                                  : to_e4m3(values.real(row, column) / scale);
         static_cast<u8*>(args.out)[i64(args.first_row + row) * gridDim.y * UNIT + fp8_place(column)] = code;
     }
 }
@@ -144,7 +149,9 @@ extern "C" __global__ void __launch_bounds__(128) expand_int4_matrix(const __gri
     if (slab * 64 >= args.depth) return;
 
     u32 a[4][4];
-    expand_int4(a, static_cast<const Int4Record*>(args.codes)[record_index(blockIdx.x, slab / 2, ceil_div(args.depth, UNIT))], slab % 2);
+    expand_int4(
+        a, static_cast<const Int4Record*>(args.codes)[record_index(blockIdx.x, slab / 2, ceil_div(args.depth, UNIT))],
+        slab % 2);
 #pragma unroll
     for (int i = 0; i < 16; ++i) rows[warp][lane / 4 + i % 2 * 8][i / 2 * 4 + lane % 4] = a[i / 4][i % 4];
     __syncwarp();
@@ -160,7 +167,8 @@ extern "C" __global__ void __launch_bounds__(128) expand_fp8_matrix(const __grid
     take_turn();
     if (column >= args.depth) return;
 
-    const uint4 four = static_cast<const uint4*>(args.codes)[(i64(blockIdx.x) * ceil_div(args.depth, UNIT) * UNIT + column) / 16];
+    const uint4 four =
+        static_cast<const uint4*>(args.codes)[(i64(blockIdx.x) * ceil_div(args.depth, UNIT) * UNIT + column) / 16];
     const u32 words[4] = {four.x, four.y, four.z, four.w};
     const float scale = *args.scales.at(blockIdx.x, column / UNIT);
 #pragma unroll

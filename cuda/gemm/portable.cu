@@ -27,7 +27,8 @@ INLINE void copy_tile(u32 tile, const void* matrix, int width, int first, Source
     for (int i = threadIdx.x; i < TILE_ROWS * CHUNKS; i += THREADS) {
         const int row = i / CHUNKS, chunk = i % CHUNKS;
         const bool present = source(row) >= 0 && first + chunk < width;
-        copy_chunk(tile + offset(row, chunk), static_cast<const uint4*>(matrix) + (present ? i64(source(row)) * width + first + chunk : 0),
+        copy_chunk(tile + offset(row, chunk),
+                   static_cast<const uint4*>(matrix) + (present ? i64(source(row)) * width + first + chunk : 0),
                    present * 16);
     }
 }
@@ -36,21 +37,24 @@ INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTil
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
     if constexpr (WEIGHT_BITS == 4) {
         constexpr int CHUNKS = sizeof(Int4Record) / 16;
-        copy_tile<STRIPS, CHUNKS>(stage, args.weights, CHUNKS, 0,
-                                  [&](int strip) {
-                                      const int row = rows.source(strip * STRIP);
-                                      return row < 0 ? -1 : int(record_index(row / STRIP, unit, units));
-                                  },
-                                  [](int strip, int chunk) { return (strip * CHUNKS + chunk) * 16; });
+        copy_tile<STRIPS, CHUNKS>(
+            stage, args.weights, CHUNKS, 0,
+            [&](int strip) {
+                const int row = rows.source(strip * STRIP);
+                return row < 0 ? -1 : int(record_index(row / STRIP, unit, units));
+            },
+            [](int strip, int chunk) { return (strip * CHUNKS + chunk) * 16; });
     } else {
         constexpr int CHUNKS = UNIT * WEIGHT_BITS / 128;
-        copy_tile<ROWS, CHUNKS>(stage, args.weights, WEIGHT_BITS == 8 ? units * CHUNKS : depth / 8, unit * CHUNKS,
-                                [&](int row) { return rows.source(row); },
-                                [](int row, int chunk) { return tile_offset(row, chunk, ROWS); });
+        copy_tile<ROWS, CHUNKS>(
+            stage, args.weights, WEIGHT_BITS == 8 ? units * CHUNKS : depth / 8, unit * CHUNKS,
+            [&](int row) { return rows.source(row); },
+            [](int row, int chunk) { return tile_offset(row, chunk, ROWS); });
     }
-    copy_tile<TOKENS, UNIT / 8>(stage + INPUTS_AT, args.inputs, depth / 8, unit * UNIT / 8,
-                                [&](int row) { return row < tokens.count ? tokens.first + row : -1; },
-                                [](int row, int chunk) { return tile_offset(row, chunk, TOKENS); });
+    copy_tile<TOKENS, UNIT / 8>(
+        stage + INPUTS_AT, args.inputs, depth / 8, unit * UNIT / 8,
+        [&](int row) { return row < tokens.count ? tokens.first + row : -1; },
+        [](int row, int chunk) { return tile_offset(row, chunk, TOKENS); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ GemmArgs args) {
@@ -87,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     __syncthreads();
     stage_sums(partials + slab * TOKENS * PITCH, strip * STRIP, sums);
     __syncthreads();
-    finisher.finish(scales, [&](float(&totals)[BATCH][4], int index, int count) {
+    finisher.finish(scales, [&](float (&totals)[BATCH][4], int index, int count) {
         add_partials(totals, partials + index, count);
         add_partials(totals, partials + TOKENS * PITCH + index, count);
     });

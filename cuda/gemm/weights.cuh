@@ -23,7 +23,10 @@ struct RowTile {
     int halves, first_part, first_output, outputs;
 
     INLINE RowTile(const Epilogue& e, int tile, int expert)
-        : halves(e.mode == GATE ? 2 : 1), first_part(expert * halves), first_output(tile * (ROWS / halves)), outputs(e.outputs) {}
+        : halves(e.mode == GATE ? 2 : 1),
+          first_part(expert * halves),
+          first_output(tile * (ROWS / halves)),
+          outputs(e.outputs) {}
 
     // The row of the whole matrix, or -1 past the end.
     INLINE int source(int row) const {
@@ -44,17 +47,20 @@ INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) 
             u32 bytes[4];
             load_matrices(bytes, shared_address(tile) + tile_offset(row, slab * 4 + k + second, ROWS));
 #pragma unroll
-            for (int i = 0; i < 4; ++i) a[k + i / 2][i % 2] = e4m3_pair(bytes[i], 0), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i], 1);
+            for (int i = 0; i < 4; ++i)
+                a[k + i / 2][i % 2] = e4m3_pair(bytes[i], 0), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i], 1);
         }
     } else {
 #pragma unroll
-        for (int k = 0; k < 4; ++k) load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, ROWS));
+        for (int k = 0; k < 4; ++k)
+            load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, ROWS));
     }
 }
 
 // B fragments for tokens 8n .. 8n + 7, and steps k and k + 1 of a slab.
 INLINE void load_inputs(u32 (&b)[4], const u8* stage, int slab, int k, int n) {
-    load_matrices(b, shared_address(stage + INPUTS_AT) + tile_offset(n * 8 + lane_index() % 8, slab * 8 + 2 * k + lane_index() / 8, TOKENS));
+    load_matrices(b, shared_address(stage + INPUTS_AT) +
+                         tile_offset(n * 8 + lane_index() % 8, slab * 8 + 2 * k + lane_index() / 8, TOKENS));
 }
 
 // `scale` is for a lane's two rows.
@@ -118,7 +124,8 @@ struct UnitScaler {
 
     INLINE UnitScaler(const Fp8Scales& scales, const RowTile& tile, int strip, int depth)
         : stride(scales.scale_unit_stride), last_unit((depth - 1) / UNIT) {
-        for (int half = 0; half < 2; ++half) rows[half] = scales.at(max(0, tile.source(strip * STRIP + lane_index() / 4 + 8 * half)), 0);
+        for (int half = 0; half < 2; ++half)
+            rows[half] = scales.at(max(0, tile.source(strip * STRIP + lane_index() / 4 + 8 * half)), 0);
     }
 
     INLINE float2 fetch(int unit) const {

@@ -72,8 +72,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) logprobs(const __grid_c
     const Settings& settings = args.slots.settings[sample.slot];
     if (settings.logprobs < 0) return;
     const Distribution distribution =
-        settings.processed_logprobs ? Distribution{args.processed + row * args.processed_stride, settings.temperature, args.cutoffs[row]}
-                                    : Distribution{args.raw + row * args.raw_stride, 1, -INF};
+        settings.processed_logprobs
+            ? Distribution{args.processed + row * args.processed_stride, settings.temperature, args.cutoffs[row]}
+            : Distribution{args.raw + row * args.raw_stride, 1, -INF};
     report(distribution, args.vocab, args.draws[row].token, settings.logprobs, args.out + sample.logprobs_at);
 }
 
@@ -90,5 +91,6 @@ struct ScoreArgs {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) score(const __grid_constant__ ScoreArgs args) {
     take_turn();
     const i64 row = blockIdx.x;
-    report({args.logits + row * args.stride, 1, -INF}, args.vocab, args.targets[row], args.count, args.out + row * (1 + args.count));
+    report({args.logits + row * args.stride, 1, -INF}, args.vocab, args.targets[row], args.count,
+           args.out + row * (1 + args.count));
 }

@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) process(const __grid_const
         const u32 i = rule.token - first;
         if (i >= SLICE || !args.slots.applies(rule, sample)) continue;
         if (rule.kind == BIAS) biases[i] = rule.value;
-        if (rule.kind == BAN || rule.kind == HOLD && sample.length < settings.min_length) atomicOr(notes + i, FORBIDDEN);
+        if (rule.kind == BAN || rule.kind == HOLD && sample.length < settings.min_length)
+            atomicOr(notes + i, FORBIDDEN);
     }
     __syncthreads();
 
@@ -69,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) process(const __grid_const
         if (first + i >= args.vocab) break;
         const u32 note = notes[i], count = note & OUTPUT_COUNT;
         float logit = logits[j] + biases[i];
-        if (note & ~FORBIDDEN) logit = logit < 0 ? logit * settings.repetition_penalty : logit / settings.repetition_penalty;
+        if (note & ~FORBIDDEN)
+            logit = logit < 0 ? logit * settings.repetition_penalty : logit / settings.repetition_penalty;
         if (count) logit -= settings.presence_penalty + settings.frequency_penalty * count;
         args.out[row + first + i] = note & FORBIDDEN && logit < INF ? -INF : logit;
     }

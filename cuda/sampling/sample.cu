@@ -21,7 +21,8 @@ struct SampleArgs {
 extern "C" __global__ void __launch_bounds__(256) scan_logits(const __grid_constant__ SampleArgs args) {
     start_next_kernel();
     wait_for_inputs();
-    find_chunk_maxima<4>(args.logits + i64(blockIdx.y) * args.stride, args.vocab, blockIdx.x * 32 + threadIdx.x / 32 * 4,
+    find_chunk_maxima<4>(args.logits + i64(blockIdx.y) * args.stride, args.vocab,
+                         blockIdx.x * 32 + threadIdx.x / 32 * 4,
                          reinterpret_cast<u32*>(args.maxima) + i64(blockIdx.y) * ceil_div(args.vocab, CHUNK));
 }
 
@@ -42,7 +43,7 @@ INLINE void filter(Row& row, const Settings& settings) {
 INLINE int draw(const Row& row, const Settings& settings, int position) {
     constexpr float HOPELESS = -20;  // noise lies between -2.9 and 16.7
     u64 best = 0;
-    row.for_each_quad([&](int first, const float(&quad)[4]) {
+    row.for_each_quad([&](int first, const float (&quad)[4]) {
         const u32 top = key_of(fmaxf(fmaxf(quad[0], quad[1]), fmaxf(quad[2], quad[3])));
         if (top < row.floor || row.tempered(top, settings.temperature) < HOPELESS) return;
         const uint4 random = philox(first / 4, position, settings.seed);

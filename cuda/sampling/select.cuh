@@ -144,7 +144,7 @@ struct Row {
     // Calls visit(token, key) for the logits that reach the floor.
     template <class Visit>
     INLINE void for_each(Visit visit) const {
-        for_each_quad([&](int first, const float(&quad)[4]) {
+        for_each_quad([&](int first, const float (&quad)[4]) {
 #pragma unroll
             for (int i = 0; i < 4; ++i)
                 if (key_of(quad[i]) >= floor && first + i < vocab) visit(first + i, key_of(quad[i]));
@@ -166,7 +166,9 @@ struct Row {
     }
 
     // The logit relative to the largest, over the temperature.
-    INLINE float tempered(u32 key, float temperature) const { return (logit_of(key) - logit_of(top_key)) * (1 / temperature); }
+    INLINE float tempered(u32 key, float temperature) const {
+        return (logit_of(key) - logit_of(top_key)) * (1 / temperature);
+    }
 
     // Σ exp(tempered) over the logits that reach the floor, added in fixed point.
     INLINE float mass(float temperature) const {
