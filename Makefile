@@ -17,6 +17,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 RUNTIME := $(wildcard tmcy/runtime/*.pyx tmcy/runtime/*.pxd)
 
+# cython-lint and the tests start other programs of the environment by name.
+export PATH := $(abspath $(BIN)):$(PATH)
+
 .PHONY: demo install test lint sanitize clean
 
 demo: install
