@@ -105,13 +105,16 @@ cdef class Planner:
         return items
 
     cdef Shape bucket(self, Step* step) noexcept nogil:
-        """The shape of the graph that runs the step. Decoding gets close buckets; mixed steps get few."""
+        """The shape of the graph that runs the step. Decoding gets close buckets; mixed steps get few.
+
+        Both kinds have a bucket of 96 tokens, the most for which FP8 weights meet 16-bit activations.
+        """
         cdef int tokens, rows, tiles
         if self.tiles.empty():
             tokens = rows = min(decode_bucket(step.tokens), self.max_rows)
             tiles = 0
         else:
-            tokens = round_up(step.tokens, 64) if step.tokens > 128 else grown(16, 2, step.tokens)
+            tokens = round_up(step.tokens, 16 if step.tokens <= 16 else 32 if step.tokens <= 128 else 64)
             tokens = min(tokens, self.max_tokens)
             rows = min(grown(8, 4, step.chunks.size()), self.max_rows, tokens)
             tiles = min(grown(1, 4, self.tiles.size()), most_tiles(self, tokens))
