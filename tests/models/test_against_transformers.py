@@ -43,7 +43,11 @@ CASES = {
         "qwen2_moe",
         {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 50, "norm_topk_prob": True},
     ),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 40, "num_experts_per_tok": 8, "moe_intermediate_size": 64}),
+    # Among so many experts some nearly tie. Only in the last layer does the other choice change just one row.
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 40, "num_experts_per_tok": 8, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    ),
 }
 
 # transformers has no InternLM. These Llamas get the same weights, since they come from the same seed.
