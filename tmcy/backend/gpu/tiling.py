@@ -102,25 +102,25 @@ def candidates(work: Product) -> Iterator[Tiling]:
 class Costs(NamedTuple):
     """The terms of `estimate`, in microseconds unless they are shares. `bench/tilings.py` fits them."""
 
-    l2: float = 0.26  # a megabyte through L2
-    flop: float = 0.05  # a million of them on one SM
-    weight_16: float = 1.0  # handling a million weights on one SM, by format
-    weight_8: float = 24.0
-    weight_4: float = 19.0
-    refill: float = 3.2  # one round of the ring
-    step: float = 0.17
-    serial: float = 3.2  # how much slower a warpgroup works with nothing to overlap
-    wave: float = 0.74
-    block: float = 0.17
-    split: float = 0.71  # having splits at all
-    each_split: float = 0.049
-    sharing: float = 0.14
-    tile: float = 4.4  # the epilogue of 64 × 128 outputs
-    split_tile: float = 3.7
-    whole_sm: float = 0.16  # leaving no room for the next kernel to start
-    short_rows: float = 0.051  # the share of bandwidth lost by reading 128 bytes of a row at a time
-    short_tiles: float = 0.024  # and by tiles of 64 rows
-    imbalance: float = 0.13  # the share lost while SMs stand idle
+    l2: float = 0.27  # a megabyte through L2
+    flop: float = 0.044  # a million of them on one SM
+    weight_16: float = 1.1  # handling a million weights on one SM, by format
+    weight_8: float = 30.0
+    weight_4: float = 17.0
+    refill: float = 3.1  # one round of the ring
+    step: float = 0.1
+    serial: float = 2.9  # how much slower a warpgroup works with nothing to overlap
+    wave: float = 0.7
+    block: float = 0.12
+    split: float = 0.76  # having splits at all
+    each_split: float = 0.034
+    sharing: float = 0.12
+    tile: float = 4.7  # the epilogue of 64 × 128 outputs
+    split_tile: float = 3.8
+    whole_sm: float = 0.14  # leaving no room for the next kernel to start
+    short_rows: float = 0.054  # the share of bandwidth lost by reading 128 bytes of a row at a time
+    short_tiles: float = 0.027  # and by tiles of 64 rows
+    imbalance: float = 0.12  # the share lost while SMs stand idle
 
 
 COSTS = Costs()
