@@ -4,6 +4,7 @@ With TMCY_SANITIZE=1 the build is for AddressSanitizer and UBSan: see `make sani
 """
 
 import os
+import shlex
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -14,7 +15,7 @@ if os.environ.get("TMCY_SANITIZE") == "1":
     compile_flags = [*link_flags, "-fno-sanitize-recover=all", "-fno-wrapv", "-D_GLIBCXX_ASSERTIONS", "-O0", "-g1"]
 else:
     link_flags = []
-    compile_flags = ["-O2", "-g0"]
+    compile_flags = ["-O2", "-g0", *shlex.split(os.environ.get("CXXFLAGS", ""))]  # the last -O counts
 
 extensions = [
     Extension(
