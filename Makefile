@@ -58,7 +58,7 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml setup.py | $(BIN)/python
 	@echo "Installing into $(VENV) and compiling the runtime, for $(or $(CUDA),the CPU: no NVIDIA GPU was found)."
-	$(INSTALL) "setuptools>=77" "cython>=3.1"
+	$(INSTALL) "pip>=25" "setuptools>=77" "cython>=3.1"
 	$(INSTALL) --no-build-isolation --editable ".[serve$(CUDA:%=,%)]"
 	touch $@ $(VENV)/.built
 
