@@ -64,9 +64,11 @@ INLINE void prepare_token(const Layer& layer, int token, NewToken& prepared) {
     const int members = layer.group + 2;
     for (int first = warp_index() * 32 / HEAD_LANES; first < members; first += WARPS * 32 / HEAD_LANES) {
         const int member = first + lane_index() / HEAD_LANES;
-        const StoredPart part = prepare_head(layer, token, blockIdx.x, min(member, members - 1));
-        if (member < layer.group) store_plain(prepared.queries, 16, member, part);
-        else if (member < members) prepared.key_and_value[member - layer.group][lane_index() % HEAD_LANES] = part;
+        const int read = min(member, members - 1);
+        const HeadPart part = read_head(layer, token, blockIdx.x, read).turned(layer, read);
+        const StoredPart stored = encode(part);
+        if (member < layer.group) store_plain(prepared.queries, 16, member, as_operands(part));
+        else if (member < members) prepared.key_and_value[member - layer.group][lane_index() % HEAD_LANES] = stored;
     }
     __syncthreads();
 }
@@ -149,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
         return;
     }
 
-    const int warp = warp_index(), lane = lane_index();
+    const int warp = warp_index();
     const int first_key = layer.first_visible(work.position), first_page = first_key / BLOCK_TOKENS;
     const int pages = work.position / BLOCK_TOKENS + 1 - first_page;
     const int begin = first_page + pages * work.split / work.splits;
@@ -182,11 +184,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
 
     wait_for_inputs();
     prepare_token(layer, work.token, prepared);
-    WarpAttention attention;
-#pragma unroll
-    for (int d = 0; d < HEAD_DIM / 16; ++d)
-        load_matrices(attention.queries[d],
-                      shared_address(prepared.queries) + tile_offset(lane % 16, 2 * d + lane / 16, 16));
+    WarpAttention attention(prepared.queries, 16, 0);
 
     for (int page = begin; page < end; ++page) {
         const int next_block = block_of(page + STAGES);

@@ -90,12 +90,15 @@ INLINE StoredPart encode(const HeadPart& part) {
     return stored;
 }
 
-// Writes this lane's part of a row of a swizzled tile.
+// Where this lane's chunk of one half of a row lies in a swizzled tile.
+INLINE int part_offset(int tile_rows, int row, int half) {
+    return tile_offset(row, half * HEAD_LANES + threadIdx.x % HEAD_LANES, tile_rows);
+}
+
 INLINE void store_plain(u8* tile, int tile_rows, int row, const StoredPart& part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-        *reinterpret_cast<uint4*>(tile + tile_offset(row, half * HEAD_LANES + threadIdx.x % HEAD_LANES, tile_rows)) =
-            part.chunks[half];
+        *reinterpret_cast<uint4*>(tile + part_offset(tile_rows, row, half)) = part.chunks[half];
 }
 
 // Writes this lane's part of a token of a page or tile.

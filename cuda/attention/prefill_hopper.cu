@@ -4,8 +4,9 @@
 // Grid: a block per SM. A job is one head of one work item. Jobs come longest first and are dealt to
 // the blocks back and forth, which evens out their totals.
 // Block: one warpgroup feeds queries, and tiles of 128 keys and values, newest first. Two more
-// own 64 queries each. The tensor cores are kept busy twice over: a warpgroup's softmax of one tile
-// overlaps its product with the values of the tile before, and the warpgroups take turns to issue.
+// own 64 queries each, which they first norm and rotate. The tensor cores are kept busy twice over: a
+// warpgroup's softmax of one tile overlaps its product with the values of the tile before, and the
+// warpgroups take turns to issue.
 #include "attention/softmax.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
@@ -27,19 +28,17 @@ static_assert(KEYS == PREFILL_TILE, "queries, keys and values have tiles of one 
 // Stands in for the cache after a sequence's end, where it may hold NaN.
 __device__ uint4 blank_slab[PAGE_SLAB_BYTES / 16];
 
-template <int DEPTH>
 struct Barriers {
-    Barrier full[DEPTH], empty[DEPTH];
+    Barrier full[STAGES], empty[STAGES];
 
     INLINE void init(int writers) {
-        for (int i = 0; i < DEPTH; ++i) full[i].init(writers), empty[i].init(MATH_WARPS);
+        for (int i = 0; i < STAGES; ++i) full[i].init(writers), empty[i].init(MATH_WARPS);
     }
 };
 
 // One thread's end of a ring of tiles.
-template <int DEPTH>
 struct Channel {
-    Barriers<DEPTH>& barriers;
+    Barriers& barriers;
     u32 tiles;
     RingCursor cursor;
 
@@ -50,20 +49,19 @@ struct Channel {
     INLINE void send(Copy copy) {
         barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
         copy(tile(), barriers.full[cursor.stage]);
-        cursor.advance(DEPTH);
+        cursor.advance(STAGES);
     }
 
     INLINE void receive() { barriers.full[cursor.stage].wait(cursor.parity); }
 
     INLINE void release() {
         if (lane_index() == 0) barriers.empty[cursor.stage].arrive();
-        cursor.advance(DEPTH);
+        cursor.advance(STAGES);
     }
 };
 
 struct Channels {
-    Channel<1> queries;
-    Channel<STAGES> keys, values;
+    Channel queries, keys, values;
 };
 
 struct Job {
@@ -85,7 +83,7 @@ INLINE void for_each_job(const PrefillArgs& args, Run run) {
 }
 
 // One thread copies two plain pages as a tile. `offset` picks a block's keys or its values.
-INLINE void send_plain(Channel<STAGES>& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+INLINE void send_plain(Channel& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
     const int length = job.work.position + job.work.count;
     int present[2];
     const u8* pages[2];
@@ -108,7 +106,7 @@ INLINE void send_plain(Channel<STAGES>& channel, const Layer& layer, const Job& 
 }
 
 // A warpgroup decodes two coded pages into a plain tile, a token to a thread.
-INLINE void send_coded(Channel<STAGES>& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+INLINE void send_coded(Channel& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
     const int row = threadIdx.x, position = tile_index * KEYS + row;
     uint4 codes[CODE_CHUNKS] = {};
     u32 range = 0;
@@ -137,19 +135,19 @@ INLINE void send_coded(Channel<STAGES>& channel, const Layer& layer, const Job& 
 
 INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
     const Layer& layer = args.layer;
-    const auto send = [&](Channel<STAGES>& channel, int tile, int offset) {
+    const auto send = [&](Channel& channel, int tile, int offset) {
         if constexpr (CODED) send_coded(channel, layer, job, tile, offset);
         else send_plain(channel, layer, job, tile, offset);
     };
 
     // In the order of use: a tile's values are needed together with the next tile's keys.
-    send(to.keys, job.newest_tile, 0);
     if (threadIdx.x == 0)
         to.queries.send([&](u32 tile, Barrier& full) {
             full.arrive_expecting(TILE_BYTES);
             copy_box(tile, args.queries, job.work.token, 0,
                      layer.column(job.head / layer.group, job.head % layer.group) / SLAB_WIDTH, full, read_once());
         });
+    send(to.keys, job.newest_tile, 0);
     for (int tile = job.newest_tile; tile >= job.oldest_tile; --tile) {
         if (tile > job.oldest_tile) send(to.keys, tile - 1, 0);
         send(to.values, tile, PAGE_BYTES);
@@ -203,6 +201,8 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
     };
 
     from.queries.receive();
+    turn_queries(layer, job.work, tile_memory() + from.queries.cursor.stage * TILE_BYTES, warp * 16);
+    publish_tiles();  // the warpgroup meets before its products, to await its turn
     from.keys.receive();
     start_scores();
     yield_turn(warpgroup);
@@ -230,8 +230,7 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
 
 extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1)
     attend_prefill(const __grid_constant__ PrefillArgs args) {
-    __shared__ Barriers<1> query_barriers;
-    __shared__ Barriers<STAGES> key_barriers, value_barriers;
+    __shared__ Barriers query_barriers, key_barriers, value_barriers;
     if (threadIdx.x == 0) {
         query_barriers.init(1), key_barriers.init(FEEDERS), value_barriers.init(FEEDERS);
         publish_barriers();
@@ -241,8 +240,8 @@ extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1)
 
     const u32 tiles = shared_address(tile_memory());
     Channels channels = {{query_barriers, tiles},
-                         {key_barriers, tiles + TILE_BYTES},
-                         {value_barriers, tiles + (1 + STAGES) * TILE_BYTES}};
+                         {key_barriers, tiles + STAGES * TILE_BYTES},
+                         {value_barriers, tiles + 2 * STAGES * TILE_BYTES}};
     const int warp = warp_index() - 4;
     if (warp < 0) {
         shrink_registers<CODED ? 72 : 40>();

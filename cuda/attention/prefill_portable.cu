@@ -1,8 +1,8 @@
 // Causal flash attention over the paged cache, with the instructions of sm_80.
 //
 // Grid: (query heads, work items).
-// Block: warp w owns queries 16w .. 16w + 15 of the item. All warps copy the next block of keys and
-// values while they attend to the current one.
+// Block: warp w owns queries 16w .. 16w + 15 of the item, which it first norms and rotates. All warps
+// copy the next block of keys and values while they attend to the current one.
 #include "attention/warp_attention.cuh"
 
 struct PrefillArgs {
@@ -28,16 +28,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
                                                     length - page * BLOCK_TOKENS);
         commit_copies();
     };
+    u8* queries = tile_memory() + 4 * PAGE_BYTES;  // a swizzled tile
+    for (int chunk = lane; chunk < 16 * HEAD_CHUNKS; chunk += 32) {
+        const int row = first_row + chunk / HEAD_CHUNKS;
+        const Half* query = layer.input(work.token + min(row, work.count - 1), kv_head, head % layer.group);
+        copy_chunk(shared_address(queries) + tile_offset(row, chunk % HEAD_CHUNKS, PREFILL_TILE),
+                   query + chunk % HEAD_CHUNKS * 8, 16);
+    }
+    commit_copies();
     fetch(begin);
 
-    WarpAttention attention;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int row = min(first_row + lane / 4 + 8 * half, work.count - 1);
-        const u32* query = reinterpret_cast<const u32*>(layer.input(work.token + row, kv_head, head % layer.group));
-#pragma unroll
-        for (int j = 0; j < HEAD_CHUNKS; ++j) attention.queries[j / 2][j % 2 * 2 + half] = query[4 * j + lane % 4];
-    }
+    await_copies<1>();
+    __syncwarp();
+    turn_queries(layer, work, queries, first_row);
+    __syncwarp();
+    WarpAttention attention(queries, PREFILL_TILE, first_row);
 
     for (int page = begin; page < end; ++page) {
         await_copies<0>();

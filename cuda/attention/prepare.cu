@@ -1,7 +1,7 @@
-// Before prefill attention: norms and rotates queries in place, and writes keys and values to the cache.
+// Before prefill attention: norms and rotates keys, and writes them and the values to the cache.
 //
 // Grid: (work items, groups of TOKENS_PER_BLOCK tokens in the item).
-// Block: HEAD_LANES lanes to a head, going through every head of those tokens.
+// Block: HEAD_LANES lanes to a token's key and value in one head, going through all of those.
 #include "attention/heads.cuh"
 
 struct PrepareArgs {
@@ -10,27 +10,28 @@ struct PrepareArgs {
 };
 
 constexpr int THREADS = 256;
-constexpr int TOKENS_PER_BLOCK = 2;
+constexpr int TOKENS_PER_BLOCK = 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __grid_constant__ PrepareArgs args) {
     const Layer& layer = args.layer;
     const PrefillWork work = args.work[blockIdx.x];
     take_turn();
 
-    const int first_row = blockIdx.y * TOKENS_PER_BLOCK, members = layer.group + 2;
-    const int heads = min(TOKENS_PER_BLOCK, work.count - first_row) * layer.kv_heads * members;
+    const int first_row = blockIdx.y * TOKENS_PER_BLOCK;
+    const int heads = min(TOKENS_PER_BLOCK, work.count - first_row) * layer.kv_heads;
     for (int first = warp_index() * 32 / HEAD_LANES; first < heads; first += THREADS / HEAD_LANES) {
         const int own = first + lane_index() / HEAD_LANES, head = min(own, heads - 1);
-        const int member = head % members, kv_head = head / members % layer.kv_heads;
-        const int row = first_row + head / members / layer.kv_heads, position = work.position + row;
-        const int block = layer.blocks[work.table + position / BLOCK_TOKENS];
-        const StoredPart part = prepare_head(layer, work.token + row, kv_head, member);
-        if (own >= heads) continue;
-
-        if (member < layer.group)
-            store_plain(reinterpret_cast<u8*>(layer.input(work.token + row, kv_head, member)), 1, 0, part);
-        else
-            store_token(layer.pages(block, kv_head) + (member - layer.group) * PAGE_BYTES, BLOCK_TOKENS,
-                        position % BLOCK_TOKENS, part);
+        const int kv_head = head % layer.kv_heads, row = first_row + head / layer.kv_heads;
+        const int position = work.position + row;
+        u8* pages = layer.pages(layer.blocks[work.table + position / BLOCK_TOKENS], kv_head);
+        RawPart raw[2];
+#pragma unroll
+        for (int which = 0; which < 2; ++which)
+            raw[which] = read_head(layer, work.token + row, kv_head, layer.group + which);
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+            const StoredPart part = encode(raw[which].turned(layer, layer.group + which));
+            if (own < heads) store_token(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, part);
+        }
     }
 }

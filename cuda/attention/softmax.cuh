@@ -66,11 +66,17 @@ struct OnlineSoftmax {
         for (int half = 0; half < 2; ++half) {
             const int row = lane_index() / 4 + 8 * half;
             const float inverse = __fdividef(1.0f, sum_over_lanes<4>(mass[half]));
-            if (row >= rows) continue;
-            u32* target = reinterpret_cast<u32*>(layer.output(first_token + row, head)) + lane_index() % 4;
+            uint4* target = reinterpret_cast<uint4*>(layer.output(first_token + row, head)) + lane_index() % 4;
 #pragma unroll
-            for (int j = 0; j < HEAD_CHUNKS; ++j)
-                target[4 * j] = pack(output[4 * j + 2 * half] * inverse, output[4 * j + 2 * half + 1] * inverse);
+            for (int j = 0; j < HEAD_CHUNKS; j += 4) {
+                u32 pairs[4];
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    pairs[i] =
+                        pack(output[4 * (j + i) + 2 * half] * inverse, output[4 * (j + i) + 2 * half + 1] * inverse);
+                transpose_in_quad(pairs);  // which gives each lane one whole chunk
+                if (row < rows) target[j] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            }
         }
     }
 };

@@ -70,6 +70,14 @@ struct WarpAttention {
     float output[HEAD_DIM / 2] = {};
     OnlineSoftmax softmax;
 
+    // The queries are 16 rows of a swizzled tile.
+    INLINE WarpAttention(const u8* tile, int tile_rows, int first_row) {
+        const int row = first_row + lane_index() % 16, second = lane_index() / 16;
+#pragma unroll
+        for (int d = 0; d < HEAD_DIM / 16; ++d)
+            load_matrices(queries[d], shared_address(tile) + tile_offset(row, 2 * d + second, tile_rows));
+    }
+
     // Attends to a tile of KEYS keys, and the tile of values after it. Hidden values must be finite,
     // since 0 × NaN is NaN.
     template <int KEYS>

@@ -27,6 +27,20 @@ INLINE T max_over_lanes(T value) {
     return value;
 }
 
+// Word i of a quad's lane t changes places with word t of its lane i. The whole warp takes part.
+INLINE void transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if (i & bit) continue;
+            const bool upper = lane_index() & bit;
+            const u32 received = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + bit], bit);
+            words[i] = upper ? received : words[i];
+            words[i + bit] = upper ? words[i + bit] : received;
+        }
+}
+
 // Combines one value per warp, in a fixed order, and gives every thread the result.
 template <class T, class Combine>
 INLINE T combine_warps(T value, Combine combine) {

@@ -223,7 +223,7 @@ class ModelOps(Protocol):
     def attend(
         self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
-        """Q/K norm, RoPE, cache write and causal attention. `qkv` is overwritten.
+        """Q/K norm, RoPE, cache write and causal attention.
 
         `cache` is one layer's [blocks, kv_heads, 2, `Device.page_size`], keys before values;
         the order within the last dimension is the backend's own. Cells that no sequence has written

@@ -25,7 +25,7 @@ DECODE_RINGS = {  # by head size and KV bits: the ring's stages, and the thread 
     (64, 4): (4, 3),
 }
 PREFILL_STAGES = 2
-PREPARE_TOKENS = 2  # to a block
+PREPARE_TOKENS = 4  # to a block
 
 
 def page_bytes(shape: ModelShape) -> int:
@@ -83,13 +83,15 @@ class PagedAttention:
         prepare = launcher.kernel(self._prepare, "prepare_prefill")
         attend = launcher.kernel(self._prefill, "attend_prefill")
         prepare((len(work), -(-min(PREFILL_TILE, len(layer["qkv"])) // PREPARE_TOKENS)), 256, work=work, **layer)
+        tile_bytes = PREFILL_TILE * self._shape.head_dim * 2
         if not launcher.target.hopper:
-            attend((heads, len(work)), 256, shared_bytes=2 * self._block_bytes + ALIGNMENT_BYTES, work=work, **layer)
+            shared_bytes = 2 * self._block_bytes + tile_bytes + ALIGNMENT_BYTES
+            attend((heads, len(work)), 256, shared_bytes=shared_bytes, work=work, **layer)
             return
         attend(
             (min(launcher.multiprocessors, heads * len(work)),),
             384,
-            shared_bytes=(1 + 2 * PREFILL_STAGES) * PREFILL_TILE * self._shape.head_dim * 2 + ALIGNMENT_BYTES,
+            shared_bytes=3 * PREFILL_STAGES * tile_bytes + ALIGNMENT_BYTES,
             queries=token_map(layer["qkv"], rows=PREFILL_TILE, slabs=self._shape.head_dim // SLAB_WIDTH),
             work=work,
             items=len(work),
