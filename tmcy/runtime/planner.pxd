@@ -23,12 +23,13 @@ cdef struct Work:
 
 cdef class Planner:
     cdef BatchTable table
-    cdef int max_tokens, max_rows, split_items, split_min_blocks
+    cdef int max_tokens, max_rows, max_graph_tokens, split_items, split_min_blocks
     cdef readonly size_t capacity
     cdef vector[Work] decodes, tiles
-    cdef vector[int64_t] places
+    cdef vector[int] order, places
 
     cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil
     cdef int divide(self, Step* step) except -1 nogil
     cdef Shape bucket(self, Step* step) noexcept nogil
-    cdef void write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) noexcept nogil
+    cdef int write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) except -1 nogil
+    cdef int rank(self, vector[Work]& items) except -1 nogil

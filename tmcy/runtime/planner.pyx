@@ -1,14 +1,9 @@
 """Writes a scheduled step as the arrays that kernels read (see `tmcy.backend.layouts.StepPlan`)."""
 
 from libc.limits cimport INT_MAX
-from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
-from libcpp.algorithm cimport sort
 
 from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Chunk, Sequence, ceil_div
-
-# A larger step with prompts in it outlasts the launching of its kernels, and gains nothing from a graph.
-cdef int MAX_GRAPH_TOKENS = 512
 
 
 cdef class Planner:
@@ -21,9 +16,14 @@ cdef class Planner:
         capacity: the int32s that the largest plan takes.
     """
 
-    def __cinit__(self, BatchTable table not None, int max_tokens, int max_length, int items, int min_blocks):
-        """`items` and `min_blocks` are the backend's `SplitPolicy`."""
+    def __cinit__(self, BatchTable table not None, int max_tokens, int max_length, int items, int min_blocks,
+                  int max_graph_tokens=512):
+        """`items` and `min_blocks` are the backend's `SplitPolicy`.
+
+        A step with prompts in it is a graph only up to `max_graph_tokens`.
+        """
         self.table = table
+        self.max_graph_tokens = max_graph_tokens
         self.max_tokens, self.max_rows = max_tokens, table.sequences.size()
         self.split_items, self.split_min_blocks = items, min_blocks
         cdef Shape largest = Shape(max_tokens, self.max_rows + items, most_tiles(self, max_tokens), self.max_rows)
@@ -44,7 +44,7 @@ cdef class Planner:
     cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil:
         """Choose the step's shape, write its plan, and return how many int32s that took."""
         cdef int items = self.divide(step)
-        step.eager = step.patched or (step.tokens > MAX_GRAPH_TOKENS and not self.tiles.empty())
+        step.eager = step.patched or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
         step.shape = Shape(step.tokens, items, self.tiles.size(), step.samples) if step.eager else self.bucket(step)
         cdef Layout at = lay_out(step.shape)
         self.write_work(step.shape, plan + at.decode_work, plan + at.prefill_work)
@@ -114,29 +114,49 @@ cdef class Planner:
             tokens = rows = min(decode_bucket(step.tokens), self.max_rows)
             tiles = 0
         else:
-            tokens = round_up(step.tokens, 16 if step.tokens <= 16 else 32 if step.tokens <= 128 else 64)
-            tokens = min(tokens, self.max_tokens)
+            tokens = min(mixed_bucket(step.tokens), self.max_tokens)
             rows = min(grown(8, 4, step.chunks.size()), self.max_rows, tokens)
             tiles = min(grown(1, 4, self.tiles.size()), most_tiles(self, tokens))
         cdef int items = 0 if self.decodes.empty() else rows + self.split_items
         return Shape(tokens, items, tiles, rows if step.samples else 0)
 
-    cdef void write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) noexcept nogil:
+    cdef int write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) except -1 nogil:
         cdef Work* work
-        cdef int64_t place
-        cdef int split
+        cdef int index, split
         memset(decode_work, 0, shape.decode_items * 5 * sizeof(int32_t))
         memset(prefill_work, 0, shape.prefill_items * 4 * sizeof(int32_t))
-        heaviest_first(self.decodes, self.places)
-        for place in self.places:
-            work = &self.decodes[<uint32_t>place]
+        self.rank(self.decodes)
+        for index in self.order:
+            work = &self.decodes[index]
             for split in range(work.size):
                 decode_work[4] = work.size
                 decode_work = put4(decode_work, work.token, work.position, work.table, split) + 1
-        heaviest_first(self.tiles, self.places)
-        for place in self.places:
-            work = &self.tiles[<uint32_t>place]
+        self.rank(self.tiles)
+        for index in self.order:
+            work = &self.tiles[index]
             prefill_work = put4(prefill_work, work.token, work.position, work.table, work.size)
+        return 0
+
+    cdef int rank(self, vector[Work]& items) except -1 nogil:
+        """Fill `order` with the items' indices, heaviest first, by a counting sort."""
+        cdef int heaviest = 0, lightest = INT_MAX
+        cdef size_t index
+        cdef int* place
+        self.order.resize(items.size())
+        if items.empty():
+            return 0
+        for index in range(items.size()):
+            heaviest, lightest = max(heaviest, items[index].weight), min(lightest, items[index].weight)
+        self.places.assign(heaviest - lightest + 2, 0)
+        for index in range(items.size()):
+            self.places[heaviest - items[index].weight + 1] += 1
+        for index in range(1, self.places.size()):
+            self.places[index] += self.places[index - 1]
+        for index in range(items.size()):
+            place = &self.places[heaviest - items[index].weight]
+            self.order[place[0]] = index
+            place[0] += 1
+        return 0
 
 
 cdef Layout lay_out(Shape shape) noexcept nogil:
@@ -160,6 +180,11 @@ cdef int decode_bucket(int rows) noexcept nogil:
     return round_up(rows, 8 if rows <= 32 else 16 if rows <= 128 else 32 if rows <= 256 else 64)
 
 
+cdef int mixed_bucket(int tokens) noexcept nogil:
+    """16, then steps of 32 to 128, and of 64 to 512. After that, four steps to each doubling."""
+    return round_up(tokens, 16 if tokens <= 16 else 32 if tokens <= 128 else grown(512, 2, tokens) // 8)
+
+
 cdef int grown(int size, int factor, int least) noexcept nogil:
     while size < least:
         size *= factor
@@ -168,15 +193,6 @@ cdef int grown(int size, int factor, int least) noexcept nogil:
 
 cdef inline int round_up(int count, int size) noexcept nogil:
     return ceil_div(count, size) * size
-
-
-cdef void heaviest_first(vector[Work]& items, vector[int64_t]& places) noexcept nogil:
-    """Fill `places` with numbers whose low halves are the items' indices. Plain integers sort fastest."""
-    cdef size_t index
-    places.clear()
-    for index in range(items.size()):
-        places.push_back((<int64_t>(INT_MAX - items[index].weight) << 32) + index)
-    sort(places.begin(), places.end())
 
 
 cdef inline int32_t* put3(int32_t* record, int first, int second, int third) noexcept nogil:

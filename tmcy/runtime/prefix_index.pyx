@@ -21,6 +21,7 @@ cdef class PrefixIndex:
         self.entries = <Entry*>calloc(blocks, sizeof(Entry))
         if self.entries == NULL:
             raise MemoryError(f"the host has no room to index {blocks} blocks")
+        self.blocks.reserve(blocks)  # growing would stall a step
 
     def __dealloc__(self):
         free(self.entries)

@@ -19,11 +19,12 @@ cpdef enum Ending:
 cdef class Progress:
     cdef readonly int64_t ticket
     cdef readonly RequestMetrics metrics
-    cdef Atomic ended, interruption, watched, reached
-    cdef Monitor guard
-    cdef vector[int32_t] drawn, entries
+    cdef Atomic ended, interruption, watched, reached, count
+    cdef vector[int32_t] drawn  # its first `count` are the tokens
+    cdef vector[int32_t] entries
+    cdef Monitor guard  # held to read these two, and to change their sizes
     cdef size_t width
 
     cdef int append(self, int32_t token, const int32_t* entries, int width) except -1 nogil
     cdef bint c_end(self, int ending) noexcept nogil
-    cdef vector[int32_t] tail(self, vector[int32_t]& values, size_t start) except *
+    cdef vector[int32_t] tail(self, vector[int32_t]& values, size_t start, size_t end) except *

@@ -23,11 +23,7 @@ cdef class Progress:
 
     @property
     def generated(self):
-        cdef size_t count
-        self.guard.lock()
-        count = self.drawn.size()
-        self.guard.unlock()
-        return count
+        return self.count.load()
 
     @property
     def positions(self):
@@ -36,18 +32,14 @@ cdef class Progress:
 
     def tokens(self, size_t start=0):
         """The generated ids, from the `start`-th on."""
-        return self.tail(self.drawn, start)
+        return self.tail(self.drawn, start, self.count.load())
 
     def logprobs(self, size_t start=0):
         """A dict from id to logprob for each of `tokens(start)`, without the ids that could not be drawn."""
-        cdef size_t width, at
+        cdef size_t count = self.count.load(), at
+        cdef size_t width = self.width if count else 0  # set with the first token
         cdef float value
-        self.guard.lock()
-        width = self.width
-        self.guard.unlock()
-        if width == 0:
-            return []
-        cdef vector[int32_t] entries = self.tail(self.entries, 2 * width * start)
+        cdef vector[int32_t] entries = self.tail(self.entries, 2 * width * start, 2 * width * count)
         rows = []
         for at in range(entries.size() // 2):
             memcpy(&value, &entries[2 * at + 1], sizeof(float))
@@ -70,29 +62,33 @@ cdef class Progress:
         return self.c_end(ending)
 
     cdef int append(self, int32_t token, const int32_t* entries, int width) except -1 nogil:
-        """Add a token and its `width` logprob entries."""
-        if self.drawn.empty():
+        """Add a token and its `width` logprob entries. Most tokens take no lock, which would double their cost."""
+        cdef size_t count = self.count.load()
+        if count == 0:
+            self.width = width
             self.metrics.first_token.store(unix_microseconds())
-        self.guard.lock()
-        try:
-            self.drawn.push_back(token)
-            if width:
-                self.width = width
+        if width or count == self.drawn.size():
+            self.guard.lock()
+            try:
+                if count == self.drawn.size():
+                    self.drawn.resize(max(2 * count, <size_t>64))
                 self.entries.insert(self.entries.end(), entries, entries + 2 * width)
-        finally:
-            self.guard.unlock()
+            finally:
+                self.guard.unlock()
+        self.drawn[count] = token
+        self.count.store(count + 1)
         return 0
 
     cdef bint c_end(self, int ending) noexcept nogil:
         self.metrics.finished.set_once(unix_microseconds())
         return self.ended.set_once(ending)
 
-    cdef vector[int32_t] tail(self, vector[int32_t]& values, size_t start) except *:
+    cdef vector[int32_t] tail(self, vector[int32_t]& values, size_t start, size_t end) except *:
         cdef vector[int32_t] copied
         self.guard.lock()
         try:
-            if start < values.size():
-                copied.assign(values.begin() + start, values.end())
+            if start < end:
+                copied.assign(values.begin() + start, values.begin() + end)
         finally:
             self.guard.unlock()
         return copied

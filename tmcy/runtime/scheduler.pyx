@@ -108,7 +108,8 @@ cdef class Scheduler:
         """Make room for a running sequence's newest token, at the cost of younger ones. 0 if it must wait."""
         cdef int youngest = self.table.order.size() - 1
         cdef Sequence* victim
-        self.share(sequence)
+        if not sequence.transient:
+            self.share(sequence)
         if <int>sequence.blocks.size() * BLOCK_TOKENS >= sequence.length:
             return 1
         while self.pool.available() == 0 and youngest > rank:
@@ -139,7 +140,8 @@ cdef class Scheduler:
         sequence.computed = end
         sequence.tapped_from = max(sequence.tapped_from, end)
         sequence.last_step = self.table.next_step
-        if count > 1:  # a prefill writes its blocks before anyone in the step reads; a decode does not
+        # A prefill writes its blocks before anyone in the step reads; a decode does not.
+        if count > 1 and not sequence.transient:
             self.share(sequence)
 
         if end < sequence.length:
@@ -157,7 +159,10 @@ cdef class Scheduler:
         return 0
 
     cdef int share(self, Sequence* sequence) except -1 nogil:
-        """Enter in the index the blocks that are computed in full and whose tokens the host knows."""
+        """Enter in the index the blocks that are computed in full and whose tokens the host knows.
+
+        Nobody else looks for the blocks of a transient sequence, so those wait until it is preempted.
+        """
         cdef int full = min(sequence.computed, <int>sequence.keys.size()) // BLOCK_TOKENS
         cdef int next
         while sequence.chain.blocks < full:
