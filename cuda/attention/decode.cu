@@ -158,13 +158,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __g
     const int end = first_page + pages * (work.split + 1) / work.splits;
     const int* table = layer.blocks + work.table;
     u8* ring = tile_memory() + warp * RING_BYTES;
+    const u64 policy = end - begin > STAGES ? read_once() : read_again();  // a small cache may last in L2
 
     const auto tiles_of = [&](int page) { return ring + (page - begin) % STAGES * 2 * TILE_BYTES; };
     const auto block_of = [&](int page) { return page < end ? table[page] : 0; };
     const auto fetch = [&](int page, int block) {
         if (page < end)
             copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(page)), layer.pages(block, blockIdx.x), warp * KEYS,
-                                           work.position - page * BLOCK_TOKENS - warp * KEYS);
+                                           work.position - page * BLOCK_TOKENS - warp * KEYS, policy);
         commit_copies();
     };
 

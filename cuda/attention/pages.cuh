@@ -114,8 +114,9 @@ INLINE void store_token(u8* tile, int tile_rows, int row, const StoredPart& part
 // THREADS threads start copying KEYS tokens of a block, from `first` on, as a tile of keys and one of
 // values. Tokens from `present` on come out as zeros, whatever the cache holds there.
 template <int KEYS, int THREADS>
-INLINE void copy_keys_and_values(u32 target, const u8* pages, int first, int present) {
+INLINE void copy_keys_and_values(u32 tiles, const u8* pages, int first, int present, u64 policy) {
     const int thread = threadIdx.x % THREADS;
+    const u32 target = lane_address(tiles + thread * 16);
     if constexpr (CODED) {
         constexpr int GROUP_CHUNKS = sizeof(CodedGroup) / 16, CHUNKS = tile_bytes(KEYS) / 16;
 #pragma unroll
@@ -124,8 +125,8 @@ INLINE void copy_keys_and_values(u32 target, const u8* pages, int first, int pre
             const int left = present - chunk / GROUP_CHUNKS * 16;
             const int bytes = range < 0 ? (left > 0) * 16 : min(max(left - range, 0), 4) * 4;  // any code is finite
             for (int which = 0; which < 2 && chunk < CHUNKS; ++which)
-                copy_chunk(target + which * tile_bytes(KEYS) + chunk * 16,
-                           pages + which * PAGE_BYTES + tile_bytes(first) + chunk * 16, bytes);
+                copy_chunk(target + which * tile_bytes(KEYS) + round * THREADS * 16,
+                           pages + which * PAGE_BYTES + tile_bytes(first) + chunk * 16, bytes, policy);
         }
     } else {
 #pragma unroll
@@ -133,9 +134,9 @@ INLINE void copy_keys_and_values(u32 target, const u8* pages, int first, int pre
 #pragma unroll
             for (int round = 0; round < KEYS * 8 / THREADS; ++round) {
                 const int chunk = round * THREADS + thread;
-                copy_chunk(target + slab * KEYS * SLAB_ROW_BYTES + chunk * 16,
+                copy_chunk(target + slab * KEYS * SLAB_ROW_BYTES + round * THREADS * 16,
                            pages + slab * PAGE_SLAB_BYTES + first * SLAB_ROW_BYTES + chunk * 16,
-                           (chunk / 8 < present) * 16);
+                           (chunk / 8 < present) * 16, policy);
             }
     }
 }

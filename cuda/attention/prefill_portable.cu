@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __gri
     const auto fetch = [&](int page) {
         copy_keys_and_values<BLOCK_TOKENS, THREADS>(shared_address(tiles_of(page)),
                                                     layer.pages(layer.blocks[work.table + page], kv_head), 0,
-                                                    length - page * BLOCK_TOKENS);
+                                                    length - page * BLOCK_TOKENS, read_again());
         commit_copies();
     };
     u8* queries = tile_memory() + 4 * PAGE_BYTES;  // a swizzled tile

@@ -47,6 +47,18 @@ INLINE void copy_chunk(u32 target, const void* source, int present) {
                  : "memory");
 }
 
+// The same under an L2 policy, which only Hopper is told. `target` must be a `lane_address` plus a constant.
+INLINE void copy_chunk(u32 target, const void* source, int present, u64 policy) {
+    if constexpr (!HOPPER) return copy_chunk(target, source, present);
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+                 "r"(present), "l"(policy)
+                 : "memory");
+}
+
+// Hides that an address has a part common to the warp. Given such a part and a policy, ptxas 13.0 encodes a
+// cp.async that the GPU refuses as an illegal instruction. The whole warp takes part.
+INLINE u32 lane_address(u32 address) { return HOPPER ? __shfl_sync(0xffffffff, address, threadIdx.x % 32) : address; }
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest PENDING groups.

@@ -79,6 +79,13 @@ INLINE void copy_box(u32 target, const TensorMap& map, int i, int j, int k, Barr
         : "memory");
 }
 
+// Brings the same box as far as L2.
+INLINE void prefetch_box(const TensorMap& map, int i, int j, int k) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(0), "r"(i),
+                 "r"(j), "r"(k)
+                 : "memory");
+}
+
 // One read from L2 delivers the box at (0, row, 0, slab) to every block of the cluster whose bit is set in `blocks`.
 INLINE void broadcast_box(u32 target, const TensorMap& map, int row, int slab, Barrier& full, u16 blocks) {
     asm volatile(

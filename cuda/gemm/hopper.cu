@@ -11,7 +11,8 @@
 // Block: a warpgroup per 64 rows multiplies; one warp feeds a ring of stages, each SLABS slabs of W
 // and of x; one warp finds the norm's scales; all of them finish the tile.
 //
-// W does not depend on earlier kernels, so the ring fills with it while they still run.
+// W does not depend on earlier kernels, so the ring fills with it while they still run. A block runs its
+// code about once, from a cold instruction cache, so the loops over steps are not unrolled.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/weights.cuh"
@@ -33,6 +34,7 @@ constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2;
 constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
 constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 128 ? 1 : 0;                     // while the next is expanded
 constexpr int MAX_STAGES = 16;
+constexpr int L2_AHEAD_BYTES = 4500000;  // what memory delivers between two kernels
 
 // A step along k, in the 128-byte lines that the map of W counts.
 constexpr int STEP_LINES = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : ROWS);
@@ -61,19 +63,25 @@ struct Place {
     }
 };
 
+// Expanding weights for many tokens keeps an SM busy, and the next kernel's blocks would slow it down.
+// They are then let in only when this block has a ring's worth of steps left.
+INLINE bool starts_next_late(const GemmArgs& args, const Place& place) {
+    return WEIGHT_BITS < 16 && TOKENS > 16 && place.steps > 2 * args.stages;
+}
+
 // Run by one thread.
 INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
     const bool only_reader = args.token_tiles ? TOKENS < 64 : gridDim.z == 1;
     const u64 weight_policy = only_reader ? read_once() : read_again();
     const u16 sharers = ((1 << args.sharers) - 1) << place.split * args.sharers;
+    const int row = place.rows.first_output, part = place.rows.first_part;
+    const auto line_of = [&](int step) { return (place.first_step + step) * STEP_LINES; };
     const auto copy_weights = [&](int step, int stage) {
         ring.full[stage].arrive_expecting(WEIGHT_BYTES + INPUT_BYTES);
         const u32 target = tiles + stage * STAGE_BYTES;
-        const int line = (place.first_step + step) * STEP_LINES;
-        const int row = place.rows.first_output, part = place.rows.first_part;
         if (WEIGHT_BITS == 4)
-            copy_box(target, args.weights, line, row / (2 * STRIP), part, ring.full[stage], weight_policy);
-        else copy_box(target, args.weights, row, part, line, ring.full[stage], weight_policy);
+            copy_box(target, args.weights, line_of(step), row / (2 * STRIP), part, ring.full[stage], weight_policy);
+        else copy_box(target, args.weights, row, part, line_of(step), ring.full[stage], weight_policy);
     };
     const auto copy_inputs = [&](int step, int stage) {
         const int slab = (place.first_step + step) * SLABS;
@@ -86,15 +94,23 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
 
     const int head_start = min(args.stages, place.steps);
     prefetch_map(args.inputs);
+#pragma unroll 1
     for (int step = 0; step < head_start; ++step) copy_weights(step, step);
+    // Once the ring is full, memory would idle until x arrives. So it brings one later step into L2.
+    if (WEIGHT_BITS == 16 && TOKENS <= 128 && head_start < place.steps && gridDim.z == 1 &&
+        gridDim.x * gridDim.y <= L2_AHEAD_BYTES / WEIGHT_BYTES)
+        prefetch_box(args.weights, row, part, line_of((head_start + place.steps) / 2));
     wait_for_inputs();
+#pragma unroll 1
     for (int step = 0; step < head_start; ++step) copy_inputs(step, step);
 
     RingCursor cursor;
+#pragma unroll 1
     for (int step = head_start; step < place.steps; ++step, cursor.advance(args.stages)) {
         ring.empty[cursor.stage].wait(cursor.parity);
         copy_weights(step, cursor.stage);
         copy_inputs(step, cursor.stage);
+        if (starts_next_late(args, place) && step + args.stages == place.steps) start_next_kernel();
     }
 }
 
@@ -128,8 +144,9 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
 }
 
 // A stage's products. `scales` is for each of its units, with FP8. With quantised weights and very few
-// tokens, wgmma cannot keep up with memory, so mma.sync does those.
-INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip, const float2* scales) {
+// tokens, wgmma cannot keep up with memory, so mma.sync does those. With plain weights the products
+// may still be running on return, unless the stage is to be `refilled`.
+INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip, const float2* scales, bool refilled) {
     if constexpr (WEIGHT_BITS == 4 && TOKENS <= 16) {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) multiply_codes(sums, stage, strip, slab);
@@ -153,7 +170,7 @@ INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip
         }
     } else {
         start_products<SLABS>(sums, stage, 0, strip, true);
-        await_products<0>();
+        if (WEIGHT_BITS < 16 || refilled) await_products<0>();
         pin(sums);
     }
 }
@@ -165,17 +182,23 @@ INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Plac
     float2 scales[SCALES + 1], next_scales[SCALES + 1];  // fetched a step ahead
     for (int i = 0; i < SCALES; ++i) next_scales[i] = scaler.fetch(place.first_step * UNITS + i);
     RingCursor cursor;
+#pragma unroll 1
     for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
         for (int i = 0; i < SCALES; ++i) {
             scales[i] = next_scales[i];
             next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
         }
+        const bool refilled = step + args.stages < place.steps;
         ring.full[cursor.stage].wait(cursor.parity);
-        multiply_stage(sums, tile_memory() + cursor.stage * STAGE_BYTES, strip, scales);
+        multiply_stage(sums, tile_memory() + cursor.stage * STAGE_BYTES, strip, scales, refilled);
         // Only a stage that will be refilled is released. Nobody would wait for another arrival, and one
         // that reaches a block after it has exited is a fault.
-        if (step + args.stages < place.steps && lane_index() < args.sharers)
+        if (refilled && lane_index() < args.sharers)
             ring.empty[cursor.stage].arrive_in_block(place.split * args.sharers + lane_index());
+    }
+    if constexpr (WEIGHT_BITS == 16) {
+        await_products<0>();
+        pin(sums);
     }
 }
 
@@ -212,8 +235,8 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
         publish_barriers();
     }
     if (args.await_tiles) wait_for_inputs();  // so the next kernel may read the list as soon as it starts
-    start_next_kernel();
     const Place place(args);
+    if (!starts_next_late(args, place)) start_next_kernel();
     if (place.tokens.count == 0) {
         if (blockIdx.z == 0) wait_for_inputs();
         return;
