@@ -36,6 +36,7 @@ from tmcy.backend.layouts import (
     SlotState,
     StepPlan,
 )
+from tmcy.backend.rounding import ceil_div
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 BYTES_PER_US, FLOPS_PER_US = 3.2e6, 989e6
@@ -83,8 +84,8 @@ class Bench:
         self, shape: ModelShape, ops: Any, rows: int, length: int, *, prefill: bool
     ) -> tuple[StepPlan, tuple[int, ...]]:
         """A step of equal sequences, and the shape of the cache that it needs."""
-        blocks, policy = -(-length // BLOCK_TOKENS), ops.split_policy
-        splits = max(1, min(policy.items // rows, -(-blocks // policy.min_blocks)))
+        blocks, policy = ceil_div(length, BLOCK_TOKENS), ops.split_policy
+        splits = max(1, min(policy.items // rows, ceil_div(blocks, policy.min_blocks)))
         decode = [(row, length - 1, row * blocks, split, splits) for row in range(rows) for split in range(splits)]
         decode += [(0,) * 5] * (rows + policy.items - len(decode))
         starts = range(0, length, PREFILL_TILE)[::-1]

@@ -25,6 +25,7 @@ import numpy as np
 from bench.results import save
 from bench.suite import Model, argument_parser, prepared
 from tmcy import GenerationConfig, RequestOutput, ScheduleMetrics, SessionParam, Status, TurboMind
+from tmcy.backend.rounding import ceil_div
 
 ROUNDS = 10
 WINDOW = 48
@@ -100,7 +101,7 @@ def measure(model: Model, requests: int = 100_000, threads: int = 8, depths: Seq
         clients = [Client(engine, number) for number in range(threads)]
         host, device, graphs, start = [], [], [], time.perf_counter()
         for number in range(1, ROUNDS + 1):
-            list(pool.map(partial(Client.run, count=-(-requests // (ROUNDS * threads))), clients))
+            list(pool.map(partial(Client.run, count=ceil_div(requests, ROUNDS * threads)), clients))
             gc.collect()
             host.append(round(_resident_bytes() / 2**20, 1))
             graphs.append(_metrics(engine).graph_captures)

@@ -11,6 +11,7 @@ from ml_dtypes import float8_e4m3fn
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
+from tmcy.backend.rounding import ceil_div
 from tmcy.checkpoint.config import ModelConfig
 from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import DTYPES, FLOAT_DTYPES, StoredTensor, stored_tensors
@@ -124,7 +125,7 @@ class Inventory:
             modules, count = names.gate_up if "gate_up" in inner else (names.down,), mixture.experts
             if array.ndim != 3 or len(array) != count:
                 raise ValueError(f"{name} must hold a matrix for each of {count} experts, not shape {array.shape}")
-            rows = -(-array.shape[1] // len(modules))
+            rows = ceil_div(array.shape[1], len(modules))
             for expert in range(count):
                 for i, module in enumerate(modules):
                     matrix = array[expert, i * rows : (i + 1) * rows]

@@ -11,6 +11,7 @@ import numpy as np
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import Quantized
+from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.filling import Origin, fill
 from tmcy.checkpoint.formats import Unquantized
 from tmcy.checkpoint.layout import Slab
@@ -39,7 +40,7 @@ class _Need(NamedTuple):
 
     @property
     def room(self) -> int:
-        return -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return round_up(self.nbytes, _ALIGNMENT)
 
 
 def pack_all(device: Device, jobs: Sequence[PackJob], matrices: Mapping[str, Quantized], dtype: np.dtype) -> None:

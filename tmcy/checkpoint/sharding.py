@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tmcy.backend.rounding import ceil_div
 from tmcy.checkpoint.tensors import Window
 
 
@@ -9,7 +10,7 @@ def share(size: int, rank: int, ranks: int, unit: int = 1) -> Window:
     """A rank's part of a dimension, in whole units."""
     if ranks == 1:
         return Window.whole(size)
-    each = unit * -(-size // (unit * ranks))
+    each = unit * ceil_div(size, unit * ranks)
     return Window(min(rank * each, size), min((rank + 1) * each, size), each)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tmcy.backend.rounding import ceil_div
 from tmcy.checkpoint.fields import CheckpointError
 
 
@@ -92,7 +93,7 @@ class Piece(NamedTuple):
 
 @cache
 def _shape(matrix: tuple[int, ...], axes: tuple[Axis | None, ...]) -> tuple[int, ...]:
-    return tuple(-(-matrix[axis.dimension] // axis.step) if axis else 1 for axis in axes)
+    return tuple(ceil_div(matrix[axis.dimension], axis.step) if axis else 1 for axis in axes)
 
 
 @cache
@@ -104,6 +105,6 @@ def _cut(axes: tuple[Axis | None, ...], windows: tuple[Window, ...]) -> tuple[tu
             raise ValueError(
                 f"has blocks or a group_size of {step}, which ranks would cut at {start}; use a smaller tp"
             )
-        slices.append(slice(start // step, -(-stop // step)) if start < stop else slice(0, 0))
-        shape.append(-(-size // step))
+        slices.append(slice(start // step, ceil_div(stop, step)) if start < stop else slice(0, 0))
+        shape.append(ceil_div(size, step))
     return tuple(slices), tuple(shape)

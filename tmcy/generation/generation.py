@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tmcy.backend.interface import Arena, Device, SamplingOps
+from tmcy.backend.rounding import round_up
 from tmcy.backend.select import open_device
 from tmcy.comm.host_comm import HostComm
 from tmcy.core import checks
@@ -77,7 +78,7 @@ class Generation:
         padded = checks.integer("vocab_size_padded", vocab_size_padded, vocab)
         phases = checks.integer("phases", phases, 1)
         eos_ids = [checks.integer("an id in eos_ids", token, 0, vocab - 1) for token in eos_ids]
-        width = -(-padded // 8) * 8
+        width = round_up(padded, 8)
 
         self.device: Device = open_device(device) if isinstance(device, str) else device  # type: ignore[arg-type]
         with self.device.activate():

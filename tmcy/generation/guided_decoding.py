@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tmcy.backend.interface import Arena, Device
+from tmcy.backend.rounding import ceil_div
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, SAMPLES, SLOTS
@@ -33,7 +34,7 @@ class GuidedDecoding:
         phases: int,
     ) -> None:
         self._grammars, self._group = grammars, group
-        self._masks = [Mirror(device, arena, (rows, -(-vocab // 32))) for _ in range(phases if grammars else 0)]
+        self._masks = [Mirror(device, arena, (rows, ceil_div(vocab, 32))) for _ in range(phases if grammars else 0)]
         self._guides: dict[int, Guide] = {}
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tmcy.backend.interface import Arena, Device
+from tmcy.backend.rounding import round_up
 from tmcy.checkpoint import ModelWeights
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
@@ -45,7 +46,7 @@ class LanguageModel:
     ) -> None:
         ranks, own_ids = tp_group.n_ranks, len(weights.embedding)
         shape = weights.shape
-        padded_vocab = -(-own_ids // 64) * 64 * ranks
+        padded_vocab = round_up(own_ids, 64) * ranks
         rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
         self.collectives = (
             device.collectives(data_group, arena, gather_shape=(rows, padded_vocab)) if ranks > 1 else None

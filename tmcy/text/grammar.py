@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tmcy.backend.rounding import ceil_div
 from tmcy.core import checks
 
 if TYPE_CHECKING:
@@ -183,7 +184,7 @@ def _schema_text(wrapper: Any) -> str:
 
 
 def _mask_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
+    return ceil_div(vocab_size, 32)
 
 
 def _fill(executor: LLExecutor, matchers: Sequence[LLMatcher], rows: Sequence[int], masks: np.ndarray) -> None:

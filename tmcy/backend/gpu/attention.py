@@ -13,6 +13,7 @@ from tmcy.backend.gpu.tensor_map import token_map
 from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
 from tmcy.backend.interface import Arena, Attention, ModelShape
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
+from tmcy.backend.rounding import ceil_div
 
 HEAD_DIMS = (64, 128)
 MAX_GROUP = 16  # query heads to a KV head: the rows of one mma
@@ -82,7 +83,7 @@ class PagedAttention:
         launcher, heads = self._launcher, self._shape.heads
         prepare = launcher.kernel(self._prepare, "prepare_prefill")
         attend = launcher.kernel(self._prefill, "attend_prefill")
-        prepare((len(work), -(-min(PREFILL_TILE, len(layer["qkv"])) // PREPARE_TOKENS)), 256, work=work, **layer)
+        prepare((len(work), ceil_div(min(PREFILL_TILE, len(layer["qkv"])), PREPARE_TOKENS)), 256, work=work, **layer)
         tile_bytes = PREFILL_TILE * self._shape.head_dim * 2
         if not launcher.target.hopper:
             shared_bytes = 2 * self._block_bytes + tile_bytes + ALIGNMENT_BYTES

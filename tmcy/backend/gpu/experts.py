@@ -18,6 +18,7 @@ from tmcy.backend.gpu.rowwise import threads_for
 from tmcy.backend.gpu.tiling import Product, covering
 from tmcy.backend.interface import Arena, Experts, ModelShape, Norm
 from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.rounding import ceil_div
 
 MAX_CHOSEN = 32
 MAX_TILE_TOKENS = 128  # a larger tile wastes more on each queue's end than it gains
@@ -68,7 +69,7 @@ class ExpertMixer:
         }
         products(Mode.STORE_FLOAT, x, experts.router, self._logits[:tokens], norm=norm)
         choose = self._launcher.kernel(self._variant, "choose")
-        choose((-(-tokens // 4),), 128, tokens=plan.tokens, renormalize=experts.renormalize, **routing)
+        choose((ceil_div(tokens, 4),), 128, tokens=plan.tokens, renormalize=experts.renormalize, **routing)
         self._run_chosen(x, experts, norm, routing)
         if experts.shared:
             gate_up, down = experts.shared

@@ -28,6 +28,7 @@ from tmcy.backend.gpu.variants import SLAB_ROW_BYTES
 from tmcy.backend.interface import Linear, Norm
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import Quantized
+from tmcy.backend.rounding import ceil_div
 
 
 class Mode(IntEnum):
@@ -96,9 +97,10 @@ class Gemm:
             work = Product(queues.tile_tokens, height, depth, encoding, queues.busy_experts)
         else:
             work = Product(len(x), height, depth, encoding)
-        tiling, kernel = self.tiling(work), self._launcher.kernel(self.variant(work), "gemm")
-        row_tiles = -(-height // tiling.rows)
-        token_tiles = len(queues.tiles) if queues else -(-len(x) // tiling.tokens)
+        tiling = self.tiling(work)
+        kernel = self._launcher.kernel(variants.gemm(self._launcher.target, self._dtype, tiling), "gemm")
+        row_tiles = ceil_div(height, tiling.rows)
+        token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.tokens)
         split_norm = ends or begins
         if begins:
             begins.count = row_tiles
@@ -127,7 +129,7 @@ class Gemm:
             return
         cluster = tiling.splits * tiling.sharers
         kernel(
-            (cluster, -(-row_tiles // tiling.sharers), token_tiles),
+            (cluster, ceil_div(row_tiles, tiling.sharers), token_tiles),
             tiling.threads,
             shared_bytes=tiling.shared_bytes(),
             cluster=cluster,

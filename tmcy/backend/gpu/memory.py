@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.gpu.calls import call
 from tmcy.backend.layouts import Array
+from tmcy.backend.rounding import round_up
 
 ALIGNMENT = 256
 
@@ -22,10 +23,6 @@ def pinned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(max(nbytes, 1)), 0)
     return np.frombuffer(memory, np.uint8, nbytes).view(dtype).reshape(shape)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 class _AddressRange:
@@ -40,14 +37,14 @@ class _AddressRange:
             location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self.page: int = call(driver.cuMemGetAllocationGranularity, self._properties, minimum)
-        self.size = _round_up(size, self.page)
+        self.size = round_up(size, self.page)
         self.base = int(call(driver.cuMemAddressReserve, self.size, 0, 0, 0))
         self.mapped = 0
         self._pieces: list[int] = []
 
     def map(self, nbytes: int) -> None:
         """Give the first `nbytes` pages, if they have none yet."""
-        start, size = self.base + self.mapped, _round_up(nbytes, self.page) - self.mapped
+        start, size = self.base + self.mapped, round_up(nbytes, self.page) - self.mapped
         if size <= 0:
             return
         try:
@@ -96,12 +93,12 @@ class CudaArena:
 
     @property
     def nbytes(self) -> int:
-        return _round_up(self._used, self._range.page)
+        return round_up(self._used, self._range.page)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         if not self._resident:
             raise RuntimeError("cannot allocate from an arena that is released or closed")
-        start, nbytes = _round_up(self._used, ALIGNMENT), math.prod(shape) * np.dtype(dtype).itemsize
+        start, nbytes = round_up(self._used, ALIGNMENT), math.prod(shape) * np.dtype(dtype).itemsize
         self._range.map(start + nbytes)
         self._used = start + nbytes
         memory = cupy.cuda.UnownedMemory(self._range.base + start, nbytes, self, self._index)

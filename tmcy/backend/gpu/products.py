@@ -15,6 +15,7 @@ from tmcy.backend.gpu.tiling import Product
 from tmcy.backend.interface import Arena, Linear, ModelShape, Norm
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import Fp8, Int4, Quantized
+from tmcy.backend.rounding import ceil_div
 
 # The most tokens for our GEMM, by weight bits. Beyond them arithmetic dominates and cuBLASLt wins, even
 # where quantised weights must first be expanded for it.
@@ -36,7 +37,7 @@ class Products:
         self._limits = HOPPER_LIMITS if launcher.target.hopper else PORTABLE_LIMITS
         self.gemm, self.rowwise = Gemm(launcher, shape.dtype), Rowwise(launcher, shape.dtype)
         self.normed = arena.empty((max_tokens, shape.hidden), shape.dtype)
-        self._squares = arena.empty((max(self._limits.values()), -(-shape.hidden // 128) * 4), np.float32)
+        self._squares = arena.empty((max(self._limits.values()), ceil_div(shape.hidden, 128) * 4), np.float32)
         self._ready: tuple[int, int, Norm, SplitNorm | None] | None = None
 
         matrices = layer_matrices(shape)

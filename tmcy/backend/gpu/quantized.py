@@ -19,16 +19,17 @@ from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles, Quantized, WeightFormat
+from tmcy.backend.rounding import ceil_div, round_up
 
 _NO_MATRIX, _NO_NIBBLES = (0,) * 4, (0,) * 7
 
 
 def _layout(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike) -> list[tuple[tuple[int, ...], DTypeLike]]:
     outputs, inputs = shape
-    units = -(-inputs // UNIT)
+    units = ceil_div(inputs, UNIT)
     if isinstance(format, Fp8):
         # The two orders that cuBLASLt asks for.
-        scales = (units, outputs) if format.rows == 1 else (-(-outputs // format.rows), -(-units // 4) * 4)
+        scales = (units, outputs) if format.rows == 1 else (ceil_div(outputs, format.rows), round_up(units, 4))
         return [((outputs, units * UNIT), np.uint8), (scales, np.float32)]
     records = ((outputs // (2 * STRIP), units * Encoding.of(format).record_bytes), dtype)  # two to a unit
     return [records, ((inputs,), np.int32)] if format.reordered else [records]
@@ -42,7 +43,7 @@ def allocate(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, are
 
 def nbytes(format: WeightFormat, shape: tuple[int, int]) -> int:
     sizes = [math.prod(size) * np.dtype(dtype).itemsize for size, dtype in _layout(format, shape, np.float16)]
-    return sum(-(-size // 256) * 256 for size in sizes)
+    return sum(round_up(size, 256) for size in sizes)
 
 
 def format_of(weight: Array | Quantized) -> WeightFormat | None:
@@ -87,9 +88,9 @@ def expand(launcher: Launcher, weight: Quantized, out: Array) -> None:
     """Write the plain matrix, with its inputs in their stored order."""
     (outputs, inputs), encoding = weight.shape, Encoding.of(weight.format)
     if encoding.bits == 4:
-        name, grid = "expand_int4_matrix", (outputs // STRIP, -(-inputs // (2 * UNIT)))
+        name, grid = "expand_int4_matrix", (outputs // STRIP, ceil_div(inputs, 2 * UNIT))
     else:
-        name, grid = "expand_fp8_matrix", (outputs, -(-inputs // (128 * 16)))
+        name, grid = "expand_fp8_matrix", (outputs, ceil_div(inputs, 128 * 16))
     kernel = launcher.kernel(variants.packing(out.dtype, encoding), name)
     kernel(grid, 128, codes=weight.arrays[0], out=out, depth=inputs, **scale_fields(weight))
 
@@ -114,7 +115,7 @@ def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, f
     if order is not None:
         arrays.convert(launcher, order, out.arrays[1])
     launcher.kernel(variants.packing(records.dtype, Encoding.of(format)), "pack_int4")(
-        (len(rows) // STRIP, -(-out.shape[1] // UNIT)),
+        (len(rows) // STRIP, ceil_div(out.shape[1], UNIT)),
         256,
         overlap=False,
         order=order,
@@ -133,7 +134,7 @@ def _pack_fp8(launcher: Launcher, source: Fp8Source | Array, out: Quantized, for
     else:
         values, scales, block = _matrix(source), _NO_MATRIX, (1, 1)
     launcher.kernel(variants.packing(np.dtype(ml_dtypes.bfloat16), Encoding.of(format)), "pack_fp8")(
-        (-(-len(rows) // format.rows), -(-out.shape[1] // UNIT)),
+        (ceil_div(len(rows), format.rows), ceil_div(out.shape[1], UNIT)),
         UNIT,
         overlap=False,
         values=values,

@@ -10,6 +10,7 @@ from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.interface import Norm, Rope
 from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.rounding import round_up
 
 
 class Coded(NamedTuple):
@@ -22,7 +23,7 @@ class Coded(NamedTuple):
 def threads_for(rows: Array) -> int:
     """Threads to a row: one access each when rows are few and latency counts, else about four."""
     chunks = rows.shape[1] // 8 if len(rows) <= 256 else rows.shape[1] // 32
-    return min(1024, max(32, -(-chunks // 32) * 32))
+    return min(1024, max(32, round_up(chunks, 32)))
 
 
 class Rowwise:

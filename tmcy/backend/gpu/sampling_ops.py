@@ -10,6 +10,7 @@ from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.variants import LOGPROBS, RULES, SAMPLE
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, SlotState
+from tmcy.backend.rounding import ceil_div
 
 CHUNK = 128  # logits to a chunk, as in select.cuh
 SLICE = 4096  # logits to a block, in the kernels that spread a row over the GPU
@@ -31,8 +32,8 @@ class CudaSamplingOps:
     def __init__(self, launcher: Launcher, vocab: int, arena: Arena, max_rows: int) -> None:
         launcher.load([RULES, SAMPLE, LOGPROBS])
         self._kernel, self._vocab = launcher.kernel, vocab
-        chunks = -(-vocab // CHUNK)
-        self._slices = -(-vocab // SLICE)
+        chunks = ceil_div(vocab, CHUNK)
+        self._slices = ceil_div(vocab, SLICE)
         self._row_bytes = 8 * chunks
         self._maxima = arena.empty((max_rows, chunks), np.int32)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tmcy.backend.gpu.encoding import STRIP, Encoding
 from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_ROW_BYTES, SLAB_WIDTH
+from tmcy.backend.rounding import ceil_div, round_up
 
 HOPPER_TOKEN_TILES = (8, 16, 32, 64, 96, 128, 192, 256)
 PORTABLE_TOKEN_TILES = (16, 32, 64)
@@ -16,10 +17,6 @@ MAX_STAGES = 16
 MAX_CLUSTER = 8
 MEMORY_BYTES_PER_US = 3.1e6
 SHARED_BYTES = 222 * 1024  # of an SM, less what three blocks' barriers and the system take
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 class Product(NamedTuple):
@@ -46,7 +43,7 @@ class Tiling(NamedTuple):
     @property
     def stage_bytes(self) -> int:
         weights = self.slabs * self.rows // STRIP * self.encoding.record_bytes // 2
-        return _ceil(weights, 1024) * 1024 + self.slabs * self.tokens * SLAB_ROW_BYTES
+        return round_up(weights, 1024) + self.slabs * self.tokens * SLAB_ROW_BYTES
 
     @property
     def threads(self) -> int:
@@ -57,7 +54,7 @@ class Tiling(NamedTuple):
         """How many blocks an SM's registers can hold without spills: sums, fragments and the rest."""
         sums = self.tokens if self.encoding.bits == 8 else self.tokens // 2
         registers = sums + (52 if self.encoding.bits == 16 else 64)
-        warps = 4 * (512 // (_ceil(registers, 8) * 8))  # each of four schedulers has 512 registers a lane
+        warps = 4 * (512 // round_up(registers, 8))  # each of four schedulers has 512 registers a lane
         return max(1, min(warps // (self.threads // 32), 3))
 
     def shared_bytes(self, partial_tiles: int = 1) -> int:
@@ -83,7 +80,7 @@ def portable_tiling(work: Product) -> Tiling:
 def candidates(work: Product) -> Iterator[Tiling]:
     """Tilings whose rings take a whole SM's shared memory, a half or a third."""
     tiles = hopper_token_tiles(work.encoding)
-    token_tiles = {covering(tiles, _ceil(work.tokens, cuts)) for cuts in ((1,) if work.experts else (1, 2, 4))}
+    token_tiles = {covering(tiles, ceil_div(work.tokens, cuts)) for cuts in ((1,) if work.experts else (1, 2, 4))}
     token_tiles = {tile for tile in token_tiles if tile >= min(work.tokens, 64)}
     depths = (2, 1) if work.encoding.bits == 16 else (4, 2)
     for tokens, rows, neighbours in product(sorted(token_tiles), (64, 128), (1, 2, 3)):
@@ -92,10 +89,10 @@ def candidates(work: Product) -> Iterator[Tiling]:
         ring = next((ring for ring in rings if ring.shared_bytes() <= budget), None)  # the longest rows that fit
         if ring is None or neighbours > ring.blocks_by_registers:
             continue
-        steps = _ceil(work.depth, ring.slabs * SLAB_WIDTH)
+        steps = ceil_div(work.depth, ring.slabs * SLAB_WIDTH)
         for splits, sharers in product((1, 2, 3, 4, 6, 8), (1, 2, 4) if tokens >= 32 else (1,)):
             if splits <= steps and splits * sharers <= MAX_CLUSTER:
-                stages = min(budget // ring.stage_bytes, MAX_STAGES, _ceil(steps, splits))
+                stages = min(budget // ring.stage_bytes, MAX_STAGES, ceil_div(steps, splits))
                 yield ring._replace(stages=stages, splits=splits, sharers=sharers)
 
 
@@ -129,10 +126,12 @@ COSTS = Costs()
 def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs = COSTS) -> float:
     """A score to rank tilings by: a soft maximum of what bounds the main loop, plus what surrounds it."""
     bits, experts, cluster = work.encoding.bits, max(work.experts, 1), tiling.splits * tiling.sharers
-    blocks = experts * _ceil(work.tokens, tiling.tokens) * _ceil(work.height, tiling.rows * tiling.sharers) * cluster
-    load = _ceil(blocks, multiprocessors - (0 if cluster <= 2 else 12 if cluster <= 6 else 20))  # clusters strand SMs
+    row_groups = ceil_div(work.height, tiling.rows * tiling.sharers)
+    blocks = experts * ceil_div(work.tokens, tiling.tokens) * row_groups * cluster
+    stranded = 0 if cluster <= 2 else 12 if cluster <= 6 else 20  # SMs that such clusters cannot use
+    load = ceil_div(blocks, multiprocessors - stranded)
     resident = min(SHARED_BYTES // tiling.shared_bytes(), tiling.blocks_by_registers)
-    waves, steps = _ceil(load, resident), _ceil(_ceil(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
+    waves, steps = ceil_div(load, resident), ceil_div(ceil_div(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
     depth = steps * tiling.slabs * SLAB_WIDTH
     handling = costs.weight_16 if bits == 16 else costs.weight_8 if bits == 8 else costs.weight_4
     per_weight = (2 * tiling.tokens * costs.flop + handling) / 1e6

@@ -11,6 +11,7 @@ from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Array, Spl
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.reference.quantization import round_cells
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
+from tmcy.backend.rounding import ceil_div
 
 _KEYS, _VALUES = 0, 1
 
@@ -58,7 +59,7 @@ def _run(plan: StepPlan, token: int, position: int, table: int, count: int) -> _
     if not 0 < count <= PREFILL_TILE:
         raise ValueError(f"a work item of {count} tokens")
     end = position + count
-    blocks = plan.blocks[table : table + -(-end // BLOCK_TOKENS)]
+    blocks = plan.blocks[table : table + ceil_div(end, BLOCK_TOKENS)]
     return _Run(slice(token, token + count), np.arange(position, end), blocks)
 
 
