@@ -93,6 +93,37 @@ def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
             assert np.linalg.norm(got_one - want_one) < (0.06 if coded else 2 * rig.eps) * np.linalg.norm(want_one)
 
 
+@pytest.mark.parametrize(("intermediate", "down_format"), [(384, Fp8(128)), (192, Fp8(128)), (384, None)])
+def test_a_gate_that_is_told_of_the_down_product_feeds_it(rig, intermediate, down_format):
+    hidden, counts = 256, (5, 96, 97, 128, 259)
+    x, norm = rig.normal(max(counts), hidden), Norm(rig.normal(hidden, mean=1, std=0.1), 1e-5)
+    matrices = [(Fp8(128), 2 * intermediate, hidden), (down_format, hidden, intermediate)]
+    matrices = [(format, plain_source(rig, rows, depth)) for format, rows, depth in matrices]
+
+    def linear(side, format, source):
+        weight = values = source(side)
+        if format:
+            weight = side.device.quantized(format, values.shape, side.model_dtype, side.arena)
+            side.device.pack(values, out=weight)
+        return Linear(weight)
+
+    def run(side):
+        ops = side.model_ops(hidden=hidden, intermediate=intermediate, max_tokens=len(x), formats=(Fp8(128),))
+        (gate_up, down), gamma, results = [linear(side, *matrix) for matrix in matrices], side.put(norm), []
+        for tokens in counts:
+            for inputs, promise in ((x[:tokens], down), (-x[:tokens], None)):  # the second must not reuse the first's
+                gated, out = side.nans(tokens, intermediate), side.nans(tokens, hidden)
+                ops.gated_project(side.put(inputs), gate_up, norm=gamma, out=gated, down=promise)
+                ops.project(gated, down, out=out)
+                results.append(side.get(out))
+        return results
+
+    for got, want in zip(*rig.both(run), strict=True):
+        coded = len(got) > 96 and rig.gpu.device.launcher.target.hopper
+        errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+        assert errors.max() < (0.1 if coded else 4 * rig.eps)
+
+
 def test_a_source_of_the_wrong_kind_or_place_is_refused(untyped_rig):
     side = untyped_rig.gpu
     weight = side.device.quantized(Int4(), (128, 128), side.model_dtype, side.arena)

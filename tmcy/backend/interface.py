@@ -198,8 +198,12 @@ class ModelOps(Protocol):
         multiple of 8, and its spare columns may be overwritten.
         """
 
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
-        """out = silu(gate) ⊙ up, where gate_up(norm(x)) is gate and then up."""
+    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
+        """out = silu(gate) ⊙ up, where gate_up(norm(x)) is gate and then up.
+
+        `down` promises that the next op projects `out` by it, and that nothing else reads `out`. A backend
+        may then keep the result in the form which that product reads, and leave `out` unwritten.
+        """
 
     def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
         """into += linear(x).

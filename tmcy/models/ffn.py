@@ -24,5 +24,5 @@ class FFN:
             self._part.add_experts(x, weights.experts, plan, norm=weights.ffn_norm, next_norm=next_norm)
             return
         gated = self._gated[: len(x) * weights.down.weight.shape[1]].reshape(len(x), -1)
-        self._ops.gated_project(x, weights.gate_up, norm=weights.ffn_norm, out=gated)
+        self._ops.gated_project(x, weights.gate_up, norm=weights.ffn_norm, out=gated, down=weights.down)
         self._part.add_projection(gated, weights.down, into=x, next_norm=next_norm)

@@ -74,7 +74,7 @@ class ExpertMixer:
         if experts.shared:
             gate_up, down = experts.shared
             gated = self._shared_gated[: tokens * down.weight.shape[1]].reshape(tokens, -1)
-            products(Mode.GATE, x, gate_up, gated, norm=norm)
+            products(Mode.GATE, x, gate_up, gated, norm=norm, next_linear=down)
             products(Mode.STORE, gated, down, self._shared[:tokens])
 
         if not products.takes_norms_early(tokens):

@@ -62,8 +62,8 @@ class CudaModelOps:
     def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
         self.products(Mode.STORE if out.dtype == self._dtype else Mode.STORE_FLOAT, x, linear, out, norm=norm)
 
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
-        self.products(Mode.GATE, x, gate_up, out, norm=norm)
+    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
+        self.products(Mode.GATE, x, gate_up, out, norm=norm, next_linear=down)
 
     def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
         self.products(Mode.ADD, x, linear, into, next_norm=next_norm)

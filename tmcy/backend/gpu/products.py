@@ -39,6 +39,7 @@ class Products:
         self.normed = arena.empty((max_tokens, shape.hidden), shape.dtype)
         self._squares = arena.empty((max(self._limits.values()), ceil_div(shape.hidden, 128) * 4), np.float32)
         self._ready: tuple[int, int, Norm, SplitNorm | None] | None = None
+        self._coded_for: Linear | None = None  # the product whose inputs a gate has left in `_coded`
 
         matrices = layer_matrices(shape)
         inputs = max_tokens * max(depth for _, depth in matrices)
@@ -85,15 +86,20 @@ class Products:
         *,
         norm: Norm | None = None,
         next_norm: Norm | None = None,
+        next_linear: Linear | None = None,
     ) -> None:
+        """`next_norm` and `next_linear` are the promises of `ModelOps`, about the product after this one."""
         self._check(x, linear, out)
-        format = quantized.format_of(linear.weight)
-        if len(x) > FP8_CORE_LIMIT and isinstance(format, Fp8) and self._fp8_cores and x.shape[1] % UNIT == 0:
-            self._on_fp8_cores(mode, x, linear, out, norm)
-        elif len(x) > self._limits[Encoding.of(format).bits]:
+        if self._takes_fp8_cores(len(x), linear):
+            self._on_fp8_cores(mode, x, linear, out, norm, next_linear)
+        elif len(x) > self._limits[Encoding.of(quantized.format_of(linear.weight)).bits]:
             self._on_plain_weights(mode, x, linear, out, norm)
         else:
             self._on_own_gemm(mode, x, linear, out, norm, next_norm)
+
+    def _takes_fp8_cores(self, tokens: int, linear: Linear) -> bool:
+        fp8 = self._fp8_cores and isinstance(quantized.format_of(linear.weight), Fp8)
+        return fp8 and tokens > FP8_CORE_LIMIT and linear.weight.shape[1] % UNIT == 0
 
     def _on_own_gemm(
         self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None, next_norm: Norm | None
@@ -132,17 +138,23 @@ class Products:
         self.rowwise.arrange(x, order, arranged := _shaped(self._arranged, x.shape))
         return arranged
 
-    def _on_fp8_cores(self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None) -> None:
+    def _on_fp8_cores(
+        self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None, next_linear: Linear | None
+    ) -> None:
         """cuBLASLt takes FP8 tokens four at a time. The few left over stay in 16 bits."""
-        count, depth = len(x) // 4 * 4, x.shape[1]
-        coded = Coded(_shaped(self._coded.codes, (count, depth)), _shaped(self._coded.scales, (depth // UNIT, count)))
+        count = len(x) // 4 * 4
+        coded, coded_for = self._codes(count, x.shape[1]), self._coded_for
         if norm:
             x = self._normalize(x, norm, coded)
-        else:
+        elif coded_for is not linear:
             self.rowwise.arrange(x, None, x[:count], coded)
-        self._through_cublas(mode, coded, linear, out[:count])
+        self._coded_for = next_linear if next_linear and self._takes_fp8_cores(len(x), next_linear) else None
+        self._through_cublas(mode, coded, linear, out[:count], self._coded_for and self._codes(count, out.shape[1]))
         if count < len(x):
             self.gemm(mode, x[count:], linear, out[count:])
+
+    def _codes(self, rows: int, width: int) -> Coded:
+        return Coded(_shaped(self._coded.codes, (rows, width)), _shaped(self._coded.scales, (width // UNIT, rows)))
 
     def _on_plain_weights(self, mode: Mode, x: Array, linear: Linear, out: Array, norm: Norm | None) -> None:
         weight = linear.weight
@@ -152,14 +164,17 @@ class Products:
             quantized.expand(self._launcher, weight, linear.weight)
         self._through_cublas(mode, x, linear, out)
 
-    def _through_cublas(self, mode: Mode, x: Array | Coded, linear: Linear, out: Array) -> None:
+    def _through_cublas(
+        self, mode: Mode, x: Array | Coded, linear: Linear, out: Array, coded: Coded | None = None
+    ) -> None:
+        """A gate's result goes to `coded` instead of `out`, if that is given."""
         self._ready = None
         if mode is not Mode.GATE:
             self._cublas(x, linear, out, add=mode is Mode.ADD)
             return
         gate_up = _shaped(self._gate_up, (len(out), linear.weight.shape[0]))
         self._cublas(x, linear, gate_up)
-        self.rowwise.gate(gate_up, out)
+        self.rowwise.gate(gate_up, out, coded)
 
 
 def _shaped(scratch: Array, shape: tuple[int, int]) -> Array:

@@ -63,8 +63,8 @@ class Rowwise:
     def normalize(self, x: Array, norm: Norm, out: Array, coded: Coded | None = None, samples: Array = None) -> None:
         self._launch("normalize", out, coded, x=x, gamma=norm.weight, samples=samples, eps=norm.eps)
 
-    def gate(self, gate_up: Array, out: Array) -> None:
-        self._launch("gate", out, None, gate_up=gate_up)
+    def gate(self, gate_up: Array, out: Array, coded: Coded | None = None) -> None:
+        self._launch("gate", out, coded, gate_up=gate_up)
 
     def arrange(self, x: Array, order: Array | None, out: Array, coded: Coded | None = None) -> None:
         self._launch("arrange", out, coded, x=x, order=order)

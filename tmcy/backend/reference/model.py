@@ -102,7 +102,7 @@ class ReferenceModelOps(Queueing):
         out[:, : linear.weight.shape[0]] = _apply(_rms_norm(x, norm), linear)
 
     @queued
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array) -> None:
+    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
         out[...] = _gated(_rms_norm(x, norm), gate_up)
 
     @queued
