@@ -1,6 +1,6 @@
 """Times each kernel beside cuBLAS and PyTorch's fastest attention, as a share of the hardware's limit.
 
-    python -m bench.kernels [gemm] [decode] [prefill] [sampling] [--out FILE]
+    python -m bench.kernels [gemm] [layer] [decode] [prefill] [sampling] [--out FILE]
 
 Everything is timed inside a CUDA graph, on random data. Weights and caches rotate through several times
 the L2 cache. The two limits are the H100's: 3.2 TB/s measured, and 989 TFLOP/s on paper.
@@ -25,7 +25,7 @@ import numpy as np
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.products import layer_matrices
-from tmcy.backend.interface import Arena, Attention, Linear, ModelShape
+from tmcy.backend.interface import Arena, Attention, Linear, ModelShape, Norm
 from tmcy.backend.layouts import (
     BLOCK_TOKENS,
     MAX_PREFIX_TOKENS,
@@ -41,6 +41,7 @@ from tmcy.backend.rounding import ceil_div
 BF16 = np.dtype(ml_dtypes.bfloat16)
 BYTES_PER_US, FLOPS_PER_US = 3.2e6, 989e6
 ROTATION_BYTES = 400e6
+TOKENS = (1, 8, 32, 64, 128, 256)
 SHAPES = {
     "qwen3-0.6b": ModelShape(BF16, 1024, 3072, 16, 8, 128, 151936),
     "llama-3.2-1b": ModelShape(BF16, 2048, 8192, 32, 8, 64, 128256),
@@ -114,24 +115,57 @@ def copies(nbytes: float) -> range:
     return range(int(min(32, max(2, ROTATION_BYTES // nbytes + 1))))
 
 
+def layer_weights(bench: Bench, shape: ModelShape) -> tuple[list[list[Linear]], int]:
+    """Enough layers for one graph, and the weights in each."""
+    matrices = layer_matrices(shape)
+    count = sum(height * depth for height, depth in matrices)
+    return 2 * [[Linear(bench.normal(*matrix, std=0.02)) for matrix in matrices] for _ in copies(2 * count)], count
+
+
+def products_row(tokens: int, weights: int, us: float, peer_us: float) -> Row:
+    limit_us = max(2 * weights / BYTES_PER_US, 2 * weights * tokens / FLOPS_PER_US)
+    return {"case": f"{tokens} tokens", "us": us, "peer": "cuBLASLt", "peer_us": peer_us, "limit_us": limit_us}
+
+
 def gemm(bench: Bench, shape: ModelShape) -> Iterator[Row]:
-    """A layer's four products."""
-    ops, matrices = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=1), layer_matrices(shape)
-    cublas = CublasLt(bench.device.launcher, bench.arena)
-    weights = sum(height * depth for height, depth in matrices)
-    layers = [[Linear(bench.normal(*matrix, std=0.02)) for matrix in matrices] for _ in copies(2 * weights)]
-    buffers = [(bench.normal(256, depth), bench.normal(256, height)) for height, depth in matrices]
-    for tokens in (1, 8, 32, 64, 128, 256):
-        products = [
-            (x[:tokens], w, y[:tokens]) for layer in 2 * layers for w, (x, y) in zip(layer, buffers, strict=True)
-        ]
-        yield {
-            "case": f"{tokens} tokens",
-            "us": 4 * bench.time([partial(ops.project, x, w, out=y) for x, w, y in products]),
-            "peer": "cuBLASLt",
-            "peer_us": 4 * bench.time([partial(cublas, *product) for product in products]),
-            "limit_us": max(2 * weights / BYTES_PER_US, 2 * weights * tokens / FLOPS_PER_US),
-        }
+    """A layer's four products, bare."""
+    ops = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=1)
+    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
+    buffers = [(bench.normal(256, depth), bench.normal(256, height)) for height, depth in layer_matrices(shape)]
+    for tokens in TOKENS:
+        products = [(x[:tokens], w, y[:tokens]) for layer in layers for w, (x, y) in zip(layer, buffers, strict=True)]
+        ours = bench.time([partial(ops.project, x, w, out=y) for x, w, y in products])
+        yield products_row(tokens, weights, 4 * ours, 4 * bench.time([partial(cublas, *job) for job in products]))
+
+
+def layer(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+    """The same with the norms, the gating and the residuals. cuBLASLt gets our small kernels for those."""
+    ops = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=1)
+    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
+    (qkv_width, hidden), (_, context_width), *_ = layer_matrices(shape)
+    widths = (hidden, hidden, qkv_width, context_width, 2 * shape.intermediate, shape.intermediate)
+    buffers, norm = [bench.normal(256, width) for width in widths], Norm(bench.normal(hidden), 1e-5)
+
+    def fused(tokens: int, linears: list[Linear]) -> None:
+        x, _, qkv, context, _, gated = (buffer[:tokens] for buffer in buffers)
+        ops.project(x, linears[0], norm=norm, out=qkv)
+        ops.add_projection(context, linears[1], into=x, next_norm=norm)
+        ops.gated_project(x, linears[2], norm=norm, out=gated)
+        ops.add_projection(gated, linears[3], into=x, next_norm=norm)
+
+    def separate(tokens: int, linears: list[Linear]) -> None:
+        x, normed, qkv, context, gate_up, gated = (buffer[:tokens] for buffer in buffers)
+        ops.normalize(x, norm, out=normed)
+        cublas(normed, linears[0], qkv)
+        cublas(context, linears[1], x, add=True)
+        ops.normalize(x, norm, out=normed)
+        cublas(normed, linears[2], gate_up)
+        ops.products.rowwise.gate(gate_up, gated)
+        cublas(gated, linears[3], x, add=True)
+
+    for tokens in TOKENS:
+        ours, peers = (bench.time([partial(run, tokens, linears) for linears in layers]) for run in (fused, separate))
+        yield products_row(tokens, weights, ours, peers)
 
 
 def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefill: bool) -> Row:
@@ -145,11 +179,11 @@ def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefil
         bench.arena.empty((tokens, shape.head_dim), np.float32),
     )
     bench.device.copy(np.tile(np.array([0.6, 0.8]), (tokens, shape.head_dim // 2)), out=rotary)
-    layer, caches = Attention(shape.head_dim**-0.5), [bench.normal(*cache_shape) for _ in copies(cache_bytes)]
+    settings, caches = Attention(shape.head_dim**-0.5), [bench.normal(*cache_shape) for _ in copies(cache_bytes)]
     flops = 2 * rows * length**2 * shape.heads * shape.head_dim
     return {
         "case": f"{rows} × {length} tokens",
-        "us": bench.time([partial(ops.attend, qkv, layer, rotary, cache, plan, out=out) for cache in caches], 3),
+        "us": bench.time([partial(ops.attend, qkv, settings, rotary, cache, plan, out=out) for cache in caches], 3),
         **torch_attention(shape, rows, length if prefill else 1, length, len(caches)),
         "limit_us": flops / FLOPS_PER_US if prefill else cache_bytes / BYTES_PER_US,
     }
@@ -216,6 +250,7 @@ def sampling(bench: Bench, shape: ModelShape) -> Iterator[Row]:
 
 KERNELS = {
     "gemm": (gemm, list(SHAPES)),
+    "layer": (layer, list(SHAPES)),
     "decode": (decode, list(SHAPES)[:4]),
     "prefill": (prefill, list(SHAPES)[1:3]),
     "sampling": (sampling, ["qwen3-0.6b"]),

@@ -1,6 +1,7 @@
 """Times every tiling of the Hopper GEMM inside whole layers, and fits the cost model that chooses among them.
 
-    python -m bench.tilings measure llama-3.1-8b --weights int4 --tokens 1 32 --out int4.json
+    python -m bench.tilings measure --out plain.json
+    python -m bench.tilings measure llama-3.1-8b --weights int4 --tokens 8 32 --out int4.json
     python -m bench.tilings fit int4.json plain.json
 
 A product's best tiling depends on its neighbours, since kernels overlap. So a layer's products are varied
@@ -24,14 +25,21 @@ import numpy as np
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.encoding import Encoding
 from tmcy.backend.gpu.tiling import COSTS, HOPPER_TOKEN_TILES, Costs, Product, Tiling, candidates, estimate
-from tmcy.backend.interface import Attention, Linear, ModelShape, Norm
+from tmcy.backend.interface import Attention, Experts, Linear, ModelShape, Norm
 from tmcy.backend.quantized import Fp8, Int4, WeightFormat
 
 if TYPE_CHECKING:
     from bench.kernels import Bench
 
 FORMATS: dict[str, tuple[WeightFormat, ...]] = {"plain": (), "int4": (Int4(),), "fp8": (Fp8(),)}
-LAYERS, CONTEXT = 6, 256
+MORE_SHAPES: dict[str, tuple[Any, ...]] = {  # fields of `ModelShape`; the fit should see more than the benchmark
+    "qwen2.5-1.5b": (1536, 8960, 12, 2, 128, 151936),
+    "llama-3.2-3b": (3072, 8192, 24, 8, 128, 128256),
+    "qwen3-4b": (2560, 9728, 32, 8, 128, 151936),
+    "qwen3-14b": (5120, 17408, 40, 8, 128, 151936),
+    "qwen3-30b-a3b": (2048, 0, 32, 4, 128, 151936, 128, 8, 768),
+}
+CONTEXT = 256
 Trial = tuple[Product, dict[Tiling, float]]
 
 
@@ -46,19 +54,34 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
             bench.device.pack(plain, out=weight)
         return Linear(weight)
 
+    def weights_of_a_layer() -> list[Any]:
+        if not shape.experts:
+            return list(map(linear, sizes))
+        gate_up = linear((shape.experts * 2 * shape.expert_intermediate, shape.hidden))
+        down = linear((shape.experts * shape.hidden, shape.expert_intermediate))
+        router = Linear(bench.normal(shape.experts, shape.hidden, std=0.02))
+        return [*map(linear, sizes), Experts(router, gate_up, down, renormalize=True)]
+
     sizes, attention = layer_matrices(shape), Attention(shape.head_dim**-0.5)
-    layers, norm = [list(map(linear, sizes)) for _ in range(LAYERS)], Norm(bench.normal(shape.hidden), 1e-5)
-    buffers = [bench.normal(256, width) for width in (shape.hidden, sizes[0][0], sizes[1][1], shape.intermediate)]
-    rotary = bench.normal(256, shape.head_dim, dtype=np.float32)
+    layers = [weights_of_a_layer() for _ in range(3 if shape.experts or shape.hidden > 2048 else 6)]  # more than L2
+    norm, rotary = Norm(bench.normal(shape.hidden), 1e-5), bench.normal(256, shape.head_dim, dtype=np.float32)
+    buffers = [bench.normal(256, width) for width in (shape.hidden, sizes[0][0], sizes[1][1], shape.intermediate or 64)]
+    start, slots = bench.normal(256, shape.hidden), bench.integers(np.zeros((256, 3)), -1, 3)
 
     def timer(tokens: int) -> Callable[[], float]:
         plan, cache_shape = bench.plan(shape, ops, tokens, CONTEXT, prefill=False)
+        plan = replace(plan, tokens=slots[:tokens])
         x, qkv, context, hidden = (buffer[:tokens] for buffer in buffers)
 
-        def layer(weights: list[Linear], cache: Any) -> None:
+        def layer(weights: list[Any], cache: Any) -> None:
+            if weights is layers[0]:  # a stream that kept growing would send every token to the same experts
+                ops.normalize(start[:tokens], norm, out=x)
             ops.project(x, weights[0], norm=norm if weights is not layers[0] else None, out=qkv)
             ops.attend(qkv, attention, rotary, cache, plan, out=context)
             ops.add_projection(context, weights[1], into=x, next_norm=norm)
+            if shape.experts:
+                ops.add_experts(x, weights[2], plan, norm=norm, next_norm=norm)
+                return
             ops.gated_project(x, weights[2], norm=norm, out=hidden)
             ops.add_projection(hidden, weights[3], into=x, next_norm=norm)
 
@@ -89,12 +112,20 @@ def trials(bench: Bench, shape: ModelShape, counts: list[int]) -> Iterator[Trial
 
 
 def measure(options: argparse.Namespace) -> None:
-    from bench.kernels import SHAPES, Bench
+    from bench.kernels import BF16, SHAPES, Bench
     from tmcy.backend.gpu.device import CudaDevice
 
-    device, shape = CudaDevice(), replace(SHAPES[options.shape], formats=FORMATS[options.weights])
-    with device.activate(), closing(device.arena()) as arena:
-        found = [(work, list(times.items())) for work, times in trials(Bench(device, arena), shape, options.tokens)]
+    shapes = SHAPES | {name: ModelShape(BF16, *sizes) for name, sizes in MORE_SHAPES.items()}
+    if unknown := set(options.shapes) - set(shapes):
+        raise SystemExit(f"there is no shape {unknown.pop()}; the shapes are {', '.join(shapes)}")
+    device, found = CudaDevice(), []
+    for name in options.shapes or shapes:
+        print(name)
+        shape = replace(shapes[name], formats=FORMATS[options.weights])
+        with device.activate(), closing(device.arena()) as arena:
+            found += [
+                (work, list(times.items())) for work, times in trials(Bench(device, arena), shape, options.tokens)
+            ]
     options.out.write_text(json.dumps({"multiprocessors": device.launcher.multiprocessors, "trials": found}))
 
 
@@ -128,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
     measuring, fitting = commands.add_parser("measure"), commands.add_parser("fit")
-    measuring.add_argument("shape", help="one of bench.kernels.SHAPES")
+    measuring.add_argument("shapes", nargs="*", help="from bench.kernels.SHAPES and MORE_SHAPES (default: all)")
     measuring.add_argument("--weights", choices=FORMATS, default="plain")
     measuring.add_argument("--tokens", type=int, nargs="+", default=HOPPER_TOKEN_TILES)
     measuring.add_argument("--out", type=Path, required=True)
