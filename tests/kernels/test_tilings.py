@@ -6,7 +6,7 @@ import pytest
 from tests.kernels.conftest import make_rig
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.encoding import Encoding
-from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, SHARED_BYTES, Product, candidates
+from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, SHARED_BYTES, Product, candidates, hopper_tiling, room
 from tmcy.backend.interface import Linear
 from tmcy.backend.quantized import Fp8, Int4
 
@@ -59,3 +59,14 @@ def test_every_size_has_candidates_and_all_of_them_fit(name):
             tilings = list(candidates(Product(tokens, 4096, depth, Encoding.of(FORMATS[name]))))
             assert tilings
             assert all(tiling.shared_bytes() <= SHARED_BYTES and tiling.stages >= 1 for tiling in tilings)
+
+
+def test_clusters_strand_multiprocessors_as_on_an_h100():
+    """The figures are those of cuOccupancyMaxActiveClusters."""
+    assert [room(132, cluster, 1) for cluster in (1, 2, 3, 4, 6, 8)] == [132, 132, 117, 120, 102, 120]
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 78, 114, 132])
+def test_a_tiling_is_chosen_for_any_card(multiprocessors):
+    work = Product(128, 5120, 17408, Encoding.of(None))
+    assert hopper_tiling(work, multiprocessors) in candidates(work)

@@ -174,5 +174,15 @@ def test_a_large_prefill_is_launched_at_its_exact_size():
     assert toy.shapes == [(600, 0, 5, 1)]
 
 
+@pytest.mark.parametrize(
+    ("length", "padded", "replays"), [(513, 640, 1), (1024, 1024, 1), (1025, 1280, 1), (2048, 2048, 1), (2049, 2049, 0)]
+)
+def test_a_prefill_is_a_graph_up_to_the_backends_limit(length, padded, replays):
+    toy = Toy(budget=3000, graph_tokens=2048)
+    toy.submit(text(length), 1)
+    assert toy.run()["graph_replays"] == replays
+    assert [shape[0] for shape in toy.shapes] == [padded]
+
+
 def test_the_endings_begin_with_the_outcomes_that_kernels_write():
     assert [outcome.name for outcome in Outcome][1:] == [Ending(outcome).name for outcome in Outcome][1:]

@@ -60,11 +60,20 @@ class Toy(Driver):
     """The driver and the host of one loop. Work runs as it is queued."""
 
     def __init__(
-        self, *, blocks: int = 64, slots: int = 8, budget: int = 256, phases: int = 2, digest_bits: int = 64
+        self,
+        *,
+        blocks: int = 64,
+        slots: int = 8,
+        budget: int = 256,
+        phases: int = 2,
+        digest_bits: int = 64,
+        graph_tokens: int = 512,
     ) -> None:
         self.queue, self.signals, self.table = RequestQueue(10_000), SignalQueue(), BatchTable(slots)
         self.scheduler = Scheduler(self.table, BlockPool(blocks, PrefixIndex(blocks, digest_bits)), budget)
-        planner = Planner(self.table, budget + slots, blocks * BLOCK_TOKENS, SPLIT.items, SPLIT.min_blocks)
+        planner = Planner(
+            self.table, budget + slots, blocks * BLOCK_TOKENS, SPLIT.items, SPLIT.min_blocks, graph_tokens
+        )
         self.budget, self.slots = budget, slots
         self.cells = np.full((blocks, BLOCK_TOKENS), -1, np.int64)
         self.plans = np.zeros((phases, planner.capacity), np.int32)

@@ -179,6 +179,10 @@ class ModelOps(Protocol):
     @property
     def split_policy(self) -> SplitPolicy: ...
 
+    @property
+    def max_graph_tokens(self) -> int:
+        """The largest step with prompts in it that gains from being padded and replayed as a graph."""
+
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
         """out[i] = table[history[slot, position] - first_id] for each of `plan.tokens`; zeros outside the table.
 

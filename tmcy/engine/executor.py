@@ -85,7 +85,14 @@ class ModelExecutor:
         )
         split = self.model.split_policy
         self.table = BatchTable(limits.max_batch_size)
-        self.planner = Planner(self.table, limits.max_tokens, limits.session_len, split.items, split.min_blocks)
+        self.planner = Planner(
+            self.table,
+            limits.max_tokens,
+            limits.session_len,
+            split.items,
+            split.min_blocks,
+            self.model.max_graph_tokens,
+        )
         self._streams = _, self.compute_stream, _ = [device.stream() for _ in range(3)]
         self._plans = [Mirror(device, arena, (self.planner.capacity,)) for _ in range(limits.phases)]
         self.phases = [self._make_phase(index, limits) for index in range(limits.phases)]

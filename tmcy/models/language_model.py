@@ -56,7 +56,7 @@ class LanguageModel:
         part = Whole(ops)
         if self.collectives:
             part = Shard(ops, self.collectives, arena, rank=tp_group.rank, logits_shape=(rows, own_ids))
-        self.split_policy = ops.split_policy
+        self.split_policy, self.max_graph_tokens = ops.split_policy, ops.max_graph_tokens
         self.generation = Generation(
             *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, tp_group, phases),
             device=device,

@@ -6,10 +6,19 @@ from tmcy.backend.gpu.attention import HEAD_DIMS, MAX_GROUP, PagedAttention
 from tmcy.backend.gpu.experts import MAX_CHOSEN, ExpertMixer
 from tmcy.backend.gpu.gemm import Mode
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.products import Products
+from tmcy.backend.gpu.products import Products, layer_matrices
 from tmcy.backend.gpu.variants import SLAB_WIDTH
 from tmcy.backend.interface import Arena, Attention, Experts, Linear, ModelShape, Norm, Rope
 from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
+
+LAUNCH_WORK = 6.4e10  # the multiply-adds that an H100 does while Python launches a layer
+
+
+def max_graph_tokens(shape: ModelShape) -> int:
+    """A graph pays for its padding as long as launching a layer would take longer than running it."""
+    weights = sum(height * depth for height, depth in layer_matrices(shape))
+    weights += 3 * shape.hidden * shape.expert_intermediate * shape.experts_per_token
+    return next((tokens for tokens in (4096, 2048, 1024) if tokens * weights <= LAUNCH_WORK), 512)
 
 
 def check_shape(shape: ModelShape) -> None:
@@ -37,7 +46,7 @@ def check_shape(shape: ModelShape) -> None:
 class CudaModelOps:
     def __init__(self, launcher: Launcher, shape: ModelShape, arena: Arena, max_tokens: int, max_rows: int) -> None:
         check_shape(shape)
-        self._dtype = shape.dtype
+        self._dtype, self.max_graph_tokens = shape.dtype, max_graph_tokens(shape)
         self.products = Products(launcher, shape, arena, max_tokens)
         self._attention = PagedAttention(launcher, shape, arena, max_rows)
         needed = self.products.variants() | self._attention.variants

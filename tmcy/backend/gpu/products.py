@@ -149,7 +149,8 @@ class Products:
         elif coded_for is not linear:
             self.rowwise.arrange(x, None, x[:count], coded)
         self._coded_for = next_linear if next_linear and self._takes_fp8_cores(len(x), next_linear) else None
-        self._through_cublas(mode, coded, linear, out[:count], self._coded_for and self._codes(count, out.shape[1]))
+        next_coded = self._codes(count, out.shape[1]) if self._coded_for else None
+        self._through_cublas(mode, coded, linear, out[:count], next_coded)
         if count < len(x):
             self.gemm(mode, x[count:], linear, out[count:])
 

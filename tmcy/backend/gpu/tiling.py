@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
+from itertools import count, product
 from typing import NamedTuple
 
 from tmcy.backend.gpu.encoding import STRIP, Encoding
@@ -17,6 +17,7 @@ MAX_STAGES = 16
 MAX_CLUSTER = 8
 MEMORY_BYTES_PER_US = 3.1e6
 SHARED_BYTES = 222 * 1024  # of an SM, less what three blocks' barriers and the system take
+SM_GROUPS = {132: (8, 16, 16, 16, 16, 16, 18, 18)}  # by a card's SMs; the rest take only clusters of one or two
 
 
 class Product(NamedTuple):
@@ -99,28 +100,36 @@ def candidates(work: Product) -> Iterator[Tiling]:
 class Costs(NamedTuple):
     """The terms of `estimate`, in microseconds unless they are shares. `bench/tilings.py` fits them."""
 
-    l2: float = 0.27  # a megabyte through L2
-    flop: float = 0.044  # a million of them on one SM
-    weight_16: float = 1.1  # handling a million weights on one SM, by format
-    weight_8: float = 30.0
-    weight_4: float = 17.0
-    refill: float = 3.1  # one round of the ring
-    step: float = 0.1
-    serial: float = 2.9  # how much slower a warpgroup works with nothing to overlap
-    wave: float = 0.7
-    block: float = 0.12
-    split: float = 0.76  # having splits at all
-    each_split: float = 0.034
-    sharing: float = 0.12
-    tile: float = 4.7  # the epilogue of 64 × 128 outputs
-    split_tile: float = 3.8
-    whole_sm: float = 0.14  # leaving no room for the next kernel to start
-    short_rows: float = 0.054  # the share of bandwidth lost by reading 128 bytes of a row at a time
-    short_tiles: float = 0.027  # and by tiles of 64 rows
-    imbalance: float = 0.12  # the share lost while SMs stand idle
+    l2: float = 0.28  # a megabyte through L2
+    flop: float = 0.039  # a million of them on one SM
+    weight_16: float = 2.4  # handling a million weights on one SM, by format
+    weight_8: float = 33.0
+    weight_4: float = 24.0
+    refill: float = 2.8  # one round of the ring
+    step: float = 0.19
+    serial: float = 3.5  # how much slower a warpgroup works with nothing to overlap
+    wave: float = 0.74
+    block: float = 0.1
+    split: float = 0.7  # having splits at all
+    each_split: float = 0.038
+    sharing: float = 0.13
+    tile: float = 3.2  # the epilogue of 64 × 128 outputs
+    split_tile: float = 5.9
+    whole_sm: float = 0.15  # leaving no room for the next kernel to start
+    short_rows: float = 0.06  # the share of bandwidth lost by reading 128 bytes of a row at a time
+    short_tiles: float = 0.015  # and by tiles of 64 rows
+    imbalance: float = 0.13  # the share lost while SMs stand idle
 
 
 COSTS = Costs()
+
+
+def room(multiprocessors: int, cluster: int, each: int) -> int:
+    """How many blocks fit at once, `each` to an SM. A cluster lies within one group of SMs, which strands some."""
+    if cluster <= 2:
+        return multiprocessors * each
+    groups = SM_GROUPS.get(multiprocessors) or (16,) * max(1, multiprocessors // 16)
+    return sum(group * each // cluster for group in groups) * cluster
 
 
 def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs = COSTS) -> float:
@@ -128,10 +137,11 @@ def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs =
     bits, experts, cluster = work.encoding.bits, max(work.experts, 1), tiling.splits * tiling.sharers
     row_groups = ceil_div(work.height, tiling.rows * tiling.sharers)
     blocks = experts * ceil_div(work.tokens, tiling.tokens) * row_groups * cluster
-    stranded = 0 if cluster <= 2 else 12 if cluster <= 6 else 20  # SMs that such clusters cannot use
-    load = ceil_div(blocks, multiprocessors - stranded)
+    loads = count(ceil_div(blocks, multiprocessors))  # blocks on the busiest SM
+    load = next(each for each in loads if room(multiprocessors, cluster, each) >= blocks)
     resident = min(SHARED_BYTES // tiling.shared_bytes(), tiling.blocks_by_registers)
-    waves, steps = ceil_div(load, resident), ceil_div(ceil_div(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
+    waves = ceil_div(blocks, room(multiprocessors, cluster, resident))
+    steps = ceil_div(ceil_div(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
     depth = steps * tiling.slabs * SLAB_WIDTH
     handling = costs.weight_16 if bits == 16 else costs.weight_8 if bits == 8 else costs.weight_4
     per_weight = (2 * tiling.tokens * costs.flop + handling) / 1e6

@@ -65,6 +65,7 @@ def _run(plan: StepPlan, token: int, position: int, table: int, count: int) -> _
 
 class ReferenceModelOps(Queueing):
     split_policy = SplitPolicy(items=8, min_blocks=1)  # splits change nothing here, but the planner gets exercise
+    max_graph_tokens = 512
 
     def __init__(self, driver: HostDriver, shape: ModelShape) -> None:
         super().__init__(driver)
