@@ -70,6 +70,28 @@ def test_a_request_for_tensors_does_not_cost_the_batch_its_graphs(engine, tiny, 
     assert metrics(engine).graph_replays == metrics(engine).steps == 6
 
 
+@pytest.fixture
+def few_graphs(monkeypatch, device):
+    """A GPU would replay a tiny model's steps as graphs up to thousands of tokens. The CPU stops at 512."""
+    if device == "cuda":
+        monkeypatch.setattr("tmcy.backend.gpu.model_ops.max_graph_tokens", lambda shape: 512)
+
+
+@pytest.mark.parametrize("graphed", [True, False])
+def test_a_long_mixed_step_is_right_as_a_graph_and_without(tiny, device, graphed, monkeypatch, request):
+    if graphed:
+        monkeypatch.setattr("tmcy.backend.reference.model.ReferenceModelOps.max_graph_tokens", 2048)
+    else:
+        request.getfixturevalue("few_graphs")
+    prompts = [random_ids(length, length) for length in (1, 700, 400)]
+    with open_engine(tiny, device, max_prefill_token_num=2048) as engine:
+        with together(engine):
+            outputs = [submit(engine, prompt, 3) for prompt in prompts]
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tiny.assert_greedy(prompt, finished(output).token_ids, device)
+        assert (metrics(engine).steps, metrics(engine).graph_replays) == (3, 3 if graphed else 2)
+
+
 def test_more_requests_than_slots_take_turns(tiny, device):
     with open_engine(tiny, device, max_batch_size=3) as engine:
         prompts = [random_ids(5 + seed, seed) for seed in range(20)]
@@ -107,6 +129,7 @@ WORKLOADS = {
 }
 
 
+@pytest.mark.usefixtures("few_graphs")
 @pytest.mark.parametrize("async_", [0, 1])
 def test_the_host_waits_only_for_downloads(tiny_chat, device, async_):
     with spied(tiny_chat, device, async_=async_, max_prefill_token_num=1024) as (engine, spy):
@@ -117,6 +140,7 @@ def test_the_host_waits_only_for_downloads(tiny_chat, device, async_):
         assert [stream for method, stream in spy.calls if method == "synchronize"] == [download.ptr] * steps
 
 
+@pytest.mark.usefixtures("few_graphs")
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_two_steps_are_submitted_while_the_compute_stream_stands_still(tiny_chat, device, workload):
     """This sees a wait that bypasses the driver too: a blocking copy, say, or a read of a device value."""
