@@ -184,5 +184,14 @@ def test_a_prefill_is_a_graph_up_to_the_backends_limit(length, padded, replays):
     assert [shape[0] for shape in toy.shapes] == [padded]
 
 
+def test_large_mixed_steps_share_their_graphs():
+    toy = Toy(slots=16, budget=1024, phases=1, graph_tokens=1024)
+    for prompts in (1, 3, 7, 16):
+        for index in range(prompts):
+            toy.submit([prompts, index, *text(1000 // prompts - 2)], 1)
+        captures = toy.run()["graph_captures"]
+    assert (captures, len(toy.shapes)) == (1, 4)
+
+
 def test_the_endings_begin_with_the_outcomes_that_kernels_write():
     assert [outcome.name for outcome in Outcome][1:] == [Ending(outcome).name for outcome in Outcome][1:]

@@ -115,8 +115,11 @@ cdef class Planner:
             tiles = 0
         else:
             tokens = min(mixed_bucket(step.tokens), self.max_tokens)
-            rows = min(grown(8, 4, step.chunks.size()), self.max_rows, tokens)
-            tiles = min(grown(1, 4, self.tiles.size()), most_tiles(self, tokens))
+            if tokens <= 512:
+                rows, tiles = grown(8, 4, step.chunks.size()), grown(1, 4, self.tiles.size())
+            else:  # spare rows and tiles cost such a step little, and every graph takes memory
+                rows, tiles = grown(16, 16, step.chunks.size()), grown(32, 16, self.tiles.size())
+            rows, tiles = min(rows, self.max_rows, tokens), min(tiles, most_tiles(self, tokens))
         cdef int items = 0 if self.decodes.empty() else rows + self.split_items
         return Shape(tokens, items, tiles, rows if step.samples else 0)
 
