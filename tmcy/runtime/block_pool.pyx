@@ -50,7 +50,7 @@ cdef class BlockPool:
         if self.holders[block]:
             return
         self.active -= 1
-        if not self.index.entries[block].identity:
+        if not self.index.identities[block]:
             self.free.push_back(block)
             return
         cdef int newest = self.older[self.total]

@@ -1,11 +1,11 @@
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libcpp.unordered_map cimport unordered_map
+from libcpp.vector cimport vector
 
 from tmcy.runtime.records cimport BLOCK_TOKENS, Chain
 
 
 cdef struct Entry:
-    int64_t identity  # 0 for a block that is not in the index
     int64_t space
     int64_t parent
     uint64_t digest
@@ -14,8 +14,11 @@ cdef struct Entry:
 
 cdef class PrefixIndex:
     cdef Entry* entries
+    # By block; 0 for one that is not in the index. Every release reads this, so it is kept apart from
+    # `entries`, whose pages may never have been touched.
+    cdef vector[int64_t] identities
     cdef unordered_map[uint64_t, int] blocks
-    cdef int64_t identities
+    cdef int64_t last_identity
     cdef uint64_t digest_mask
 
     cdef int follow(self, Chain* chain, const int32_t* keys) noexcept nogil

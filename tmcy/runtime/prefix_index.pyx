@@ -21,6 +21,7 @@ cdef class PrefixIndex:
         self.entries = <Entry*>calloc(blocks, sizeof(Entry))
         if self.entries == NULL:
             raise MemoryError(f"the host has no room to index {blocks} blocks")
+        self.identities.assign(blocks, 0)
         self.blocks.reserve(blocks)  # growing would stall a step
 
     def __dealloc__(self):
@@ -35,7 +36,7 @@ cdef class PrefixIndex:
         cdef Entry* entry = &self.entries[block]
         if entry.space != chain.space or entry.parent != chain.parent or memcmp(entry.keys, keys, sizeof(entry.keys)):
             return -1
-        chain.parent = entry.identity
+        chain.parent = self.identities[block]
         chain.blocks += 1
         return block
 
@@ -45,19 +46,20 @@ cdef class PrefixIndex:
             return 0
         cdef uint64_t digest = self.digest(chain, keys)
         cdef Entry* entry = &self.entries[block]
-        self.identities += 1
+        self.last_identity += 1
         if not self.blocks.count(digest):
             self.blocks[digest] = block
-            entry.identity, entry.space, entry.parent, entry.digest = self.identities, chain.space, chain.parent, digest
+            self.identities[block] = self.last_identity
+            entry.space, entry.parent, entry.digest = chain.space, chain.parent, digest
             memcpy(entry.keys, keys, sizeof(entry.keys))
-        chain.parent = self.identities
+        chain.parent = self.last_identity
         chain.blocks += 1
         return 0
 
     cdef void remove(self, int block) noexcept nogil:
-        if self.entries[block].identity:
+        if self.identities[block]:
             self.blocks.erase(self.entries[block].digest)
-            self.entries[block].identity = 0
+            self.identities[block] = 0
 
     cdef uint64_t digest(self, const Chain* chain, const int32_t* keys) noexcept nogil:
         cdef uint64_t state = mix(mix(0, chain.space), chain.parent)
