@@ -30,6 +30,7 @@ struct GemmArgs {
 };
 
 constexpr int MATH_WARPS = ROWS / 16;
+constexpr int THREADS = (MATH_WARPS + 2) * 32;
 constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2;
 constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
 constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 128 ? 1 : 0;                     // while the next is expanded
@@ -221,8 +222,7 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
     }
 }
 
-extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_SM)
-    gemm(const __grid_constant__ GemmArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
     __shared__ float scales[TOKENS];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
@@ -262,8 +262,10 @@ extern "C" __global__ void __launch_bounds__((MATH_WARPS + 2) * 32, BLOCKS_PER_S
     if (warp < MATH_WARPS) {
         float sums[TOKENS / 2] = {};
         multiply(sums, args, place, ring, warp);
-        wait_at(1, MATH_WARPS * 32);  // no warp still reads the ring
+        wait_at(1, THREADS);  // no warp still reads the ring
         stage_sums(partial, warp * STRIP, sums);
+    } else {
+        wait_at(1, THREADS);  // so that every warp meets the same barriers, which racecheck can follow
     }
     if (!EARLY_EPILOGUE) {
         finisher.fetch_constants();
