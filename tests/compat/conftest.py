@@ -1,0 +1,1 @@
+from tests.support.commands import tmcy  # noqa: F401  (a fixture)
