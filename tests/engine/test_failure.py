@@ -11,7 +11,7 @@ import pytest
 
 from tests.engine.rig import DEADLINE, executor, has_job, spied, together, until
 from tests.support.serving import generate, submit
-from tmcy import BatchOp, GenerationConfig, Status
+from tmcy import GenerationConfig, Status
 from tmcy.text.grammar import GrammarCompiler
 
 
@@ -71,7 +71,7 @@ def test_a_failure_while_an_update_waits_reaches_the_updater(watched, tiny):
 
 def test_a_failure_while_capturing_is_reported_and_a_new_engine_works(tiny, device, monkeypatch):
     with spied(tiny, device) as (engine, _):
-        monkeypatch.setattr(executor(engine).model.decoder, "run", lambda op, *_: 1 / (op != BatchOp.FORWARD))
+        monkeypatch.setattr(executor(engine).model.transformer, "forward", lambda *_: 1 / 0)
         output = submit(engine, [1, 2])
         assert output.wait(DEADLINE) == Status.FAIL and "ZeroDivisionError" in output.error
     with spied(tiny, device) as (engine, _):

@@ -62,6 +62,10 @@ class ModelConfig:
         """The longest sequence that the model is meant for."""
         return self.rope.reach
 
+    def cache_variant(self, prompt_length: int) -> int:
+        """Two prompts may share cached blocks only if this is equal. It is 0 unless RoPE depends on the length."""
+        return prompt_length if self.rope.dynamic_factor and prompt_length > self.rope.dynamic_length else 0
+
     @property
     def reordered(self) -> bool:
         """Whether quantised matrices group their inputs in an order of their own (desc_act)."""

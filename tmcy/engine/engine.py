@@ -52,10 +52,10 @@ class Engine(ABC):
         self._group = group = groups.control
         try:
             self._executor = self._make_executor(weights, grammars, groups)
-            decoder, patience = self._executor.model.decoder, SLOW * config.rank_timeout
+            model, patience = self._executor.model, SLOW * config.rank_timeout
             group.barrier(patience)  # ranks that share a device must all have their workspaces by now
-            self._pool = BlockPool(group.all_reduce(cache_blocks(config, device, decoder.block_bytes), "min"))
-            decoder.allocate_cache(self.cache, self._pool.total)
+            self._pool = BlockPool(group.all_reduce(cache_blocks(config, device, model.block_bytes), "min"))
+            model.allocate_cache(self.cache, self._pool.total)
             group.barrier(patience)
         except BaseException:
             if hasattr(self, "_executor"):

@@ -70,7 +70,7 @@ class ModelExecutor:
         limits: Limits,
         groups: Groups,
     ) -> None:
-        self._source, self._device, self._rope = source, device, weights.rope
+        self._source, self._device, self._config = source, device, weights.config
         self.model = LanguageModel(
             weights,
             device,
@@ -166,14 +166,12 @@ class ModelExecutor:
         tapped = {}
         if ledger.taps and (spans := ledger.taps.spans):
             tapped = {"tapped_from": min(span.start for span in spans), "tapped_until": max(span.end for span in spans)}
-        # Past its length, dynamic RoPE turns every position of a prompt by how long the prompt is.
-        stretched = self._rope.dynamic_factor and prompt.length > self._rope.dynamic_length
         return self.table.add(
             ledger.progress,
             prompt.keys,
             max_length=recipe.max_length,
             space=work.space.id,
-            variant=prompt.length if stretched else 0,
+            variant=self._config.cache_variant(prompt.length),
             transient=work.space.transient,
             resumed=work.space.resumed,
             logprobs=recipe.logprob_entries,

@@ -7,9 +7,6 @@ import numpy as np
 from tmcy.backend.interface import Arena, ModelOps, ModelShape, Rope
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.checkpoint.weights import LayerWeights
-from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import PLAN
-from tmcy.core.tensor_map import TensorMap
 from tmcy.models.parallel import Whole
 
 
@@ -34,10 +31,9 @@ class UnifiedAttentionLayer:
             arena.empty((max_tokens, shape.head_dim // 2, 2), np.float32),
         )
 
-    def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
-        if op is BatchOp.PREPARE:
-            self._qkv, self._context, self._rotary = (buffer[: len(env[PLAN].tokens)] for buffer in self._buffers)
-            self._ops.rotary(env[PLAN], self._rope, out=self._rotary)
+    def prepare(self, plan: StepPlan) -> None:
+        self._qkv, self._context, self._rotary = (buffer[: len(plan.tokens)] for buffer in self._buffers)
+        self._ops.rotary(plan, self._rope, out=self._rotary)
 
     def forward(self, x: Array, weights: LayerWeights, cache: Array, plan: StepPlan) -> None:
         self._ops.project(x, weights.qkv, norm=weights.attention_norm, out=self._qkv)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tmcy.backend.interface import Arena, Device
-from tmcy.backend.rounding import round_up
 from tmcy.checkpoint import ModelWeights
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import LOGITS, PLAN, SAMPLES
+from tmcy.core.cache_spec import LayerCache
+from tmcy.core.keys import HIDDEN_STATES, LOGITS, PLAN, SAMPLES
 from tmcy.core.tensor_map import TensorMap
 from tmcy.generation import Generation
 from tmcy.generation.keys import Grammars
-from tmcy.models.decoder import UnifiedDecoder
 from tmcy.models.input_processor import InputProcessor
 from tmcy.models.output_processor import OutputProcessor
-from tmcy.models.parallel import Shard, Whole
+from tmcy.models.transformer import Transformer
 
 _SCORING_ROWS = 256
 """Rows of logits to have even in a small batch: with fewer, scoring would wait on reading the head."""
@@ -44,37 +45,42 @@ class LanguageModel:
         tp_group: HostComm,
         data_group: HostComm,
     ) -> None:
-        ranks, own_ids = tp_group.n_ranks, len(weights.embedding)
-        shape = weights.shape
-        padded_vocab = round_up(own_ids, 64) * ranks
         rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
-        self.collectives = (
-            device.collectives(data_group, arena, gather_shape=(rows, padded_vocab)) if ranks > 1 else None
+        self.transformer = model = Transformer(
+            weights,
+            device,
+            arena,
+            max_tokens=max_tokens,
+            max_batch_size=max_batch_size,
+            max_logits=rows,
+            data_group=data_group,
         )
-        ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
-        sampling_ops = device.sampling_ops(shape.vocab, arena, max_rows=rows)
-        part = Whole(ops)
-        if self.collectives:
-            part = Shard(ops, self.collectives, arena, rank=tp_group.rank, logits_shape=(rows, own_ids))
-        self.split_policy, self.max_graph_tokens = ops.split_policy, ops.max_graph_tokens
+        self.collectives = model.collectives
+        self.split_policy, self.max_graph_tokens = model.split_policy, model.max_graph_tokens
+        sampling_ops = device.sampling_ops(model.vocab, arena, max_rows=rows)
         self.generation = Generation(
-            *("float32", max_batch_size, session_len, shape.vocab, padded_vocab, tp_group, phases),
+            *("float32", max_batch_size, session_len, model.vocab, model.padded_vocab, tp_group, phases),
             device=device,
             grammars=grammars,
             arena=arena,
             ops=sampling_ops,
         )
-        history = self.generation.state.history
-        self.decoder = UnifiedDecoder(ops, part, weights, shape, device, arena, max_tokens=max_tokens)
-        self._outputs = OutputProcessor(
-            ops, part, sampling_ops, weights, history, device, arena, rows=rows, padded_vocab=padded_vocab
-        )
-        inputs = InputProcessor(part, weights.embedding, history, device, arena, max_tokens=max_tokens)
-        self._model = (inputs, self.decoder, self._outputs)
+        history, leads = self.generation.state.history, tp_group.rank == 0
+        self._inputs = InputProcessor(model, history, leads=leads)
+        self._outputs = OutputProcessor(model, sampling_ops, history, device, arena, rows=rows, leads=leads)
+        self.block_bytes = sum(spec.block_bytes for spec in model.cache_specs)
+
+    def allocate_cache(self, arena: Arena, blocks: int) -> None:
+        """This comes last, because the cache takes its share of what everything else has left."""
+        specs = self.transformer.cache_specs
+        memory = arena.empty((len(specs), blocks, specs[0].block_bytes), np.uint8)
+        self.transformer.bind_caches([LayerCache(0, layer) for layer in memory])
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
-        for module in self._model:
-            module.run(op, phase, env)
+        self._inputs.run(op, phase, env)
+        if op is BatchOp.FORWARD:
+            self.transformer.forward(env[HIDDEN_STATES], [env[PLAN]])
+        self._outputs.run(op, phase, env)
         if op is not BatchOp.FORWARD:
             self.generation.run(op, phase, env)
 

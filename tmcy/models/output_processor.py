@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from tmcy.backend.interface import Arena, Device, ModelOps, SamplingOps
+from tmcy.backend.interface import Arena, Device, SamplingOps
 from tmcy.backend.layouts import Array
-from tmcy.checkpoint import ModelWeights
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
 from tmcy.core.tensor_map import TensorMap
 from tmcy.models.keys import CHUNKS, TAPS, Chunk, Taps
-from tmcy.models.parallel import Whole
+from tmcy.models.transformer import Transformer
 
 
 class OutputProcessor:
@@ -28,22 +27,19 @@ class OutputProcessor:
 
     def __init__(
         self,
-        ops: ModelOps,
-        part: Whole,
+        model: Transformer,
         sampling_ops: SamplingOps,
-        weights: ModelWeights,
         history: Array,
         device: Device,
         arena: Arena,
         *,
         rows: int,
-        padded_vocab: int,
+        leads: bool,
     ) -> None:
-        self._ops, self._sampling_ops, self._history, self._device = ops, sampling_ops, history, device
-        self._part = part
-        self._norm, self._head, self._vocab = weights.final_norm, weights.head, weights.config.shape.vocab
-        self._normed = arena.empty((rows, weights.config.shape.hidden), weights.embedding.dtype)
-        self.logits = arena.empty((rows, padded_vocab), np.float32)
+        self._model, self._sampling_ops, self._history, self._device = model, sampling_ops, history, device
+        self._leads, self._vocab = leads, model.vocab
+        self._normed = arena.empty((rows, model.residual.shape[1]), model.residual.dtype)
+        self.logits = arena.empty((rows, model.padded_vocab), np.float32)
         self._taps: dict[int, Taps] = {}
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
@@ -63,20 +59,20 @@ class OutputProcessor:
                 self._taps.pop(slot, None)
 
     def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
-        self._ops.normalize(x, self._norm, out=self._normed[:rows], samples=samples)
-        self._part.project_head(self._normed[:rows], self._head, out=self.logits[:rows])
+        self._model.final_norm(x, out=self._normed[:rows], samples=samples)
+        self._model.lm_head(self._normed[:rows], out=self.logits[:rows])
 
     def _write_drawn(self, chunk: Chunk, taps: Taps) -> None:
         """The very row of logits that the chunk's draw came from."""
-        if taps.logits and chunk.sample >= 0 and self._part.leads:
+        if taps.logits and chunk.sample >= 0 and self._leads:
             row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
             self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
 
     def _write_hidden(self, x: Array, chunk: Chunk, taps: Taps) -> None:
-        if taps.hidden and self._part.leads:
+        if taps.hidden and self._leads:
             start, end = taps.hidden.overlap(chunk.tapped, chunk.end)
             if start < end:
-                self._ops.normalize(x[chunk.tokens(start, end)], self._norm, out=taps.hidden.rows(start, end))
+                self._model.final_norm(x[chunk.tokens(start, end)], out=taps.hidden.rows(start, end))
 
     def _write_undrawn(self, x: Array, chunk: Chunk, taps: Taps) -> None:
         """Logits and scores for the chunk's positions that draw no token."""
@@ -90,7 +86,7 @@ class OutputProcessor:
             self._project(x[chunk.tokens(base, limit)], limit - base)
             for span in spans:
                 start, end = span.overlap(base, limit)
-                if start >= end or not self._part.leads:
+                if start >= end or not self._leads:
                     continue
                 logits, out = self.logits[start - base : end - base], span.rows(start, end)
                 if span is taps.scores:

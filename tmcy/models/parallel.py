@@ -12,13 +12,7 @@ from tmcy.backend.layouts import Array, StepPlan
 
 
 class Whole:
-    """The ops that write the residual stream or the logits, for a rank that has the whole model.
-
-    Attributes:
-        leads: whether this rank has the callers' arrays.
-    """
-
-    leads = True
+    """The ops that write the residual stream or the logits, for a rank that has the whole model."""
 
     def __init__(self, ops: ModelOps) -> None:
         self._ops = ops
@@ -58,7 +52,7 @@ class Shard(Whole):
         self, ops: ModelOps, collectives: Collectives, arena: Arena, *, rank: int, logits_shape: tuple[int, int]
     ) -> None:
         super().__init__(ops)
-        self.leads = rank == 0
+        self._leads = rank == 0
         self._collectives = collectives
         self._first_id = rank * logits_shape[1]
         self._logits = arena.empty(logits_shape, np.float32)
@@ -70,14 +64,14 @@ class Shard(Whole):
         self._collectives.all_reduce(x)
 
     def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None) -> None:
-        if self.leads:
+        if self._leads:
             self._ops.add_projection(x, linear, into=into)
         else:
             self._ops.project(x, linear, out=into)
         self.total(into)
 
     def add_experts(self, x: Array, experts: Experts, plan: StepPlan, *, norm: Norm, next_norm: Norm | None) -> None:
-        self._ops.add_experts(x, experts, plan, norm=norm, replace=not self.leads)
+        self._ops.add_experts(x, experts, plan, norm=norm, replace=not self._leads)
         self.total(x)
 
     def project_head(self, x: Array, head: Linear, *, out: Array) -> None:
