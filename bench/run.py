@@ -22,7 +22,7 @@ from bench.suite import DENSE_SHAPES, SHAPES, Job, Model, argument_parser, prepa
 from bench.timing import time_job, token_runner
 from tmcy.checkpoint import CheckpointError, ModelConfig
 from tmcy.core.engine_config import parse_engine_config
-from tmcy.engine.weight_store import model_config
+from tmcy.engine.worker.weight_store import model_config
 
 _TIMES = ("seconds", "target", "turbomind", "vllm", "roofline", "transformers")
 _HEADINGS = ("tmcy", "target", "TurboMind", "vLLM", "roofline", "transformers", "tokens/s", "peer/tmcy")

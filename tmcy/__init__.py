@@ -7,9 +7,9 @@ from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Status
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.metrics import ScheduleMetrics
-from tmcy.engine.model_request import ModelRequest
-from tmcy.engine.output import RequestOutput
+from tmcy.engine.frontend.metrics import ScheduleMetrics
+from tmcy.engine.frontend.model_request import ModelRequest
+from tmcy.engine.frontend.output import RequestOutput
 from tmcy.generation import Generation, GenerationRequest
 from tmcy.pipeline import Pipeline, Response, Session, pipeline
 from tmcy.runtime.request_metrics import RequestMetrics

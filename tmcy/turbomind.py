@@ -19,12 +19,12 @@ from tmcy.comm.world import open_world
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.limits import default_batch_size
-from tmcy.engine.metrics import ScheduleMetrics
-from tmcy.engine.model_request import ModelRequest
-from tmcy.engine.node import Node
-from tmcy.engine.rank import Rank
-from tmcy.engine.weight_store import WeightStore, model_config
+from tmcy.engine.frontend.metrics import ScheduleMetrics
+from tmcy.engine.frontend.model_request import ModelRequest
+from tmcy.engine.ranks.node import Node
+from tmcy.engine.ranks.rank import Rank
+from tmcy.engine.worker.limits import default_batch_size
+from tmcy.engine.worker.weight_store import WeightStore, model_config
 from tmcy.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)

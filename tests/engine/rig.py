@@ -17,7 +17,7 @@ from tests.support.oracle import Checkpoint
 from tests.support.serving import open_engine
 from tmcy import ScheduleMetrics, TurboMind
 from tmcy.backend.select import open_device
-from tmcy.engine.executor import ModelExecutor
+from tmcy.engine.worker.executor import ModelExecutor
 from tmcy.runtime.driver import Driver
 
 DEADLINE = 60.0

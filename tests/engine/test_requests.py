@@ -203,7 +203,7 @@ def test_cancel_all_returns_partial_answers_and_the_engine_serves_on(watched):
 
 
 def test_a_full_queue_refuses_at_once_and_names_its_bound(tiny, monkeypatch):
-    monkeypatch.setattr("tmcy.engine.gateway.MAX_WAITING", 5)
+    monkeypatch.setattr("tmcy.engine.frontend.gateway.MAX_WAITING", 5)
     with open_engine(tiny, "cpu") as engine:
         with together(engine):
             *accepted, refused = [submit(engine, PROMPT, 1) for _ in range(6)]

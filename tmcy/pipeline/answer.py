@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tmcy.core.status import Status
-from tmcy.engine.output import RequestOutput
+from tmcy.engine.frontend.output import RequestOutput
 from tmcy.pipeline.job import Job
 from tmcy.pipeline.response import Response
 from tmcy.text.streaming import Detokenizer, StopPhrases, StopStrings

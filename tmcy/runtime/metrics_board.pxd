@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from tmcy.runtime.sync cimport Monitor
 
 
-# tmcy.engine.metrics.ScheduleMetrics describes the fields.
+# tmcy.engine.frontend.metrics.ScheduleMetrics describes the fields.
 cdef struct Figures:
     int64_t admitted_seqs, slotted_seqs, active_seqs, free_slots
     int64_t total_blocks, active_blocks, cached_blocks, free_blocks

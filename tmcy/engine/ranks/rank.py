@@ -11,12 +11,12 @@ from typing import Any
 from tmcy.backend.interface import Device
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.engine_config import TurbomindEngineConfig
-from tmcy.engine.engine import Engine
-from tmcy.engine.follower import Follower
-from tmcy.engine.gateway import Gateway
-from tmcy.engine.leader import Leader
-from tmcy.engine.lockstep import SLOW, Groups
-from tmcy.engine.weight_store import WeightStore
+from tmcy.engine.frontend.gateway import Gateway
+from tmcy.engine.ranks.follower import Follower
+from tmcy.engine.ranks.leader import Leader
+from tmcy.engine.ranks.lockstep import SLOW, Groups
+from tmcy.engine.worker.engine import Engine
+from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.keys import Grammars
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tmcy.core.status import Refusal, Status
-from tmcy.engine.callbacks import PATIENCE, CallbackRunner
-from tmcy.engine.limits import MAX_WAITING
-from tmcy.engine.request import Request
+from tmcy.engine.frontend.callbacks import PATIENCE, CallbackRunner
+from tmcy.engine.frontend.request import Request
+from tmcy.engine.worker.limits import MAX_WAITING
 from tmcy.runtime.progress import Ending
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.signal_queue import SignalQueue

@@ -15,10 +15,10 @@ from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, PLAN, SLOTS
 from tmcy.core.mirror import Mirror
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.ledger import Ledger
-from tmcy.engine.limits import Limits
-from tmcy.engine.lockstep import Groups
-from tmcy.engine.request import Request, Work
+from tmcy.engine.frontend.ledger import Ledger
+from tmcy.engine.frontend.request import Request, Work
+from tmcy.engine.ranks.lockstep import Groups
+from tmcy.engine.worker.limits import Limits
 from tmcy.generation.keys import FAILED_SLOTS, FEATURES, GUIDED_ROWS, NEWCOMERS, Features, Grammars, Newcomer
 from tmcy.generation.recipe import MAX_RECIPE_BYTES
 from tmcy.models.keys import CHUNKS, EMBEDDINGS, TAPS, Chunk

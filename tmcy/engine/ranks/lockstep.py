@@ -16,9 +16,9 @@ import numpy as np
 
 from tmcy.comm.host_comm import CommError, HostComm
 from tmcy.core.span import Span
-from tmcy.engine.ledger import Ledger, Mailbox
-from tmcy.engine.prompt import Prompt
-from tmcy.engine.request import Request, Space, Work
+from tmcy.engine.frontend.ledger import Ledger, Mailbox
+from tmcy.engine.frontend.prompt import Prompt
+from tmcy.engine.frontend.request import Request, Space, Work
 from tmcy.generation.keys import Guide
 from tmcy.generation.recipe import Recipe
 from tmcy.models.keys import Taps

@@ -12,10 +12,10 @@ from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.checkpoint import ModelWeights
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
-from tmcy.engine.executor import ModelExecutor
-from tmcy.engine.limits import Limits, cache_blocks, size_text
-from tmcy.engine.lockstep import SLOW, Groups, Lockstep
-from tmcy.engine.request import Request
+from tmcy.engine.frontend.request import Request
+from tmcy.engine.ranks.lockstep import SLOW, Groups, Lockstep
+from tmcy.engine.worker.executor import ModelExecutor
+from tmcy.engine.worker.limits import Limits, cache_blocks, size_text
 from tmcy.generation.keys import Grammars
 from tmcy.runtime.block_pool import BlockPool
 from tmcy.runtime.request_queue import RequestQueue

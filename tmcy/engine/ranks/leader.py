@@ -11,10 +11,10 @@ from typing import Any
 from tmcy.backend.interface import Device
 from tmcy.checkpoint import ModelWeights
 from tmcy.core.engine_config import TurbomindEngineConfig
-from tmcy.engine.engine import Engine
-from tmcy.engine.gateway import Gateway
-from tmcy.engine.lockstep import Groups, describe
-from tmcy.engine.request import Request
+from tmcy.engine.frontend.gateway import Gateway
+from tmcy.engine.frontend.request import Request
+from tmcy.engine.ranks.lockstep import Groups, describe
+from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
 
 

@@ -13,7 +13,7 @@ from tmcy.backend.layouts import Array
 from tmcy.checkpoint import ModelConfig, ModelWeights, read_config
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.limits import size_text
+from tmcy.engine.worker.limits import size_text
 
 
 def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:

@@ -15,15 +15,15 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Refusal, Status
-from tmcy.engine.gateway import Gateway
-from tmcy.engine.inputs import CallerArrays
-from tmcy.engine.leader import Leader
-from tmcy.engine.ledger import Ledger
-from tmcy.engine.output import RequestOutput
-from tmcy.engine.preparer import Preparer
-from tmcy.engine.prompt import Prompt
-from tmcy.engine.request import Request, Work
-from tmcy.engine.sessions import Sessions
+from tmcy.engine.frontend.gateway import Gateway
+from tmcy.engine.frontend.inputs import CallerArrays
+from tmcy.engine.frontend.ledger import Ledger
+from tmcy.engine.frontend.output import RequestOutput
+from tmcy.engine.frontend.preparer import Preparer
+from tmcy.engine.frontend.prompt import Prompt
+from tmcy.engine.frontend.request import Request, Work
+from tmcy.engine.frontend.sessions import Sessions
+from tmcy.engine.ranks.leader import Leader
 from tmcy.generation.keys import Grammars, Guide
 from tmcy.generation.recipe import make_recipe
 

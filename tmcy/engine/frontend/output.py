@@ -13,7 +13,7 @@ from tmcy.backend.interface import Device
 from tmcy.core.logprobs import as_dicts
 from tmcy.core.status import Status
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.ledger import ENDINGS, Ledger, Mailbox
+from tmcy.engine.frontend.ledger import ENDINGS, Ledger, Mailbox
 from tmcy.generation.stop_criteria import FAILURES
 from tmcy.models.keys import Taps
 from tmcy.runtime.progress import Ending

@@ -13,9 +13,9 @@ import numpy as np
 
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Refusal, Status
-from tmcy.engine.ledger import Ledger
-from tmcy.engine.prompt import Prompt
-from tmcy.engine.request import Space
+from tmcy.engine.frontend.ledger import Ledger
+from tmcy.engine.frontend.prompt import Prompt
+from tmcy.engine.frontend.request import Space
 
 _SHARED = 0
 

@@ -13,7 +13,7 @@ from tmcy.core import checks
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.span import Span
 from tmcy.core.token_ids import check_layout, check_range, host_ids
-from tmcy.engine.prompt import Prompt
+from tmcy.engine.frontend.prompt import Prompt
 from tmcy.models.keys import Taps
 
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from tmcy.engine.request import Request
+from tmcy.engine.frontend.request import Request
 
 logger = logging.getLogger(__name__)
 

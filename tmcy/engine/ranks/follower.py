@@ -9,9 +9,9 @@ from typing import Any
 from tmcy.backend.interface import Device
 from tmcy.checkpoint import ModelWeights
 from tmcy.core.engine_config import TurbomindEngineConfig
-from tmcy.engine.engine import Engine
-from tmcy.engine.lockstep import Groups, stand_in
-from tmcy.engine.request import Request
+from tmcy.engine.frontend.request import Request
+from tmcy.engine.ranks.lockstep import Groups, stand_in
+from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.signal_queue import SignalQueue

@@ -12,12 +12,12 @@ from tmcy.checkpoint.fields import listing
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.status import Status
-from tmcy.engine.engine import Engine
-from tmcy.engine.gateway import Gateway
-from tmcy.engine.intake import Intake
-from tmcy.engine.leader import Leader
-from tmcy.engine.metrics import ScheduleMetrics
-from tmcy.engine.rank import Rank
+from tmcy.engine.frontend.gateway import Gateway
+from tmcy.engine.frontend.intake import Intake
+from tmcy.engine.frontend.metrics import ScheduleMetrics
+from tmcy.engine.ranks.leader import Leader
+from tmcy.engine.ranks.rank import Rank
+from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
 
 

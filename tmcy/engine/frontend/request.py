@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tmcy.engine.ledger import Ledger, Mailbox, State
-from tmcy.engine.prompt import Prompt
+from tmcy.engine.frontend.ledger import Ledger, Mailbox, State
+from tmcy.engine.frontend.prompt import Prompt
 from tmcy.generation.keys import Guide
 from tmcy.generation.recipe import Recipe
 

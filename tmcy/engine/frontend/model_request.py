@@ -9,8 +9,8 @@ from typing import Any
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Status
-from tmcy.engine.intake import Intake
-from tmcy.engine.output import RequestOutput
+from tmcy.engine.frontend.intake import Intake
+from tmcy.engine.frontend.output import RequestOutput
 
 
 class ModelRequest:

@@ -1,0 +1,1 @@
+"""The callers' side: checking requests, queueing them, and handing back their outputs."""
