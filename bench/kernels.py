@@ -22,10 +22,11 @@ import cupy
 import ml_dtypes
 import numpy as np
 
+from tmcy.backend.attention import Attention, AttentionShape
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.products import layer_matrices
-from tmcy.backend.interface import Arena, Attention, Linear, ModelShape, Norm
+from tmcy.backend.interface import Arena, Linear, ModelShape, Norm
 from tmcy.backend.layouts import (
     BLOCK_TOKENS,
     MAX_PREFIX_TOKENS,
@@ -82,23 +83,27 @@ class Bench:
         return median_us(lambda: self.device.driver.replay(graph.ptr, stream), runs) / len(jobs)
 
     def plan(
-        self, shape: ModelShape, ops: Any, rows: int, length: int, *, prefill: bool
+        self, shape: AttentionShape, ops: Any, rows: int, length: int, *, prefill: bool
     ) -> tuple[StepPlan, tuple[int, ...]]:
-        """A step of equal sequences, and the shape of the cache that it needs."""
+        """A step of equal sequences, and the shape of the cache that it needs, in 16-bit numbers."""
         blocks, policy = ceil_div(length, BLOCK_TOKENS), ops.split_policy
         splits = max(1, min(policy.items // rows, ceil_div(blocks, policy.min_blocks)))
-        decode = [(row, length - 1, row * blocks, split, splits) for row in range(rows) for split in range(splits)]
-        decode += [(0,) * 5] * (rows + policy.items - len(decode))
+        decode = [(row, length - 1, row * blocks, split, splits, 1) for row in range(rows) for split in range(splits)]
+        decode += [(0,) * 6] * (rows + policy.items - len(decode))
         starts = range(0, length, PREFILL_TILE)[::-1]
         tiles = [(row * length + start, start, row * blocks, PREFILL_TILE) for start in starts for row in range(rows)]
         plan = StepPlan(
             tokens=None,
-            decode_work=[] if prefill else self.integers(decode, -1, 5),
+            decode_work=[] if prefill else self.integers(decode, -1, 6),
             prefill_work=self.integers(tiles, -1, 4) if prefill else [],
             blocks=self.integers(np.random.default_rng(0).permutation(rows * blocks), -1),
             samples=None,
         )
-        return plan, (rows * blocks, shape.kv_heads, 2, self.device.page_size(shape))
+        return plan, (rows * blocks, self.device.kv_block_bytes(shape) // 2)
+
+
+def attention_shape(shape: ModelShape) -> AttentionShape:
+    return AttentionShape(shape.dtype, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)
 
 
 def median_us(run: Callable[[], object], runs: int) -> float:
@@ -170,8 +175,8 @@ def layer(bench: Bench, shape: ModelShape) -> Iterator[Row]:
 
 def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefill: bool) -> Row:
     """Ours includes RoPE and the cache write; PyTorch's reads contiguous keys and values and does neither."""
-    ops = bench.device.model_ops(shape, bench.arena, max_tokens=1, max_rows=rows)
-    plan, cache_shape = bench.plan(shape, ops, rows, length, prefill=prefill)
+    ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=rows)
+    plan, cache_shape = bench.plan(attention_shape(shape), ops, rows, length, prefill=prefill)
     tokens, cache_bytes = rows * length if prefill else rows, 4 * rows * length * shape.kv_heads * shape.head_dim
     qkv = bench.normal(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     out, rotary = (
@@ -179,7 +184,10 @@ def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefil
         bench.arena.empty((tokens, shape.head_dim), np.float32),
     )
     bench.device.copy(np.tile(np.array([0.6, 0.8]), (tokens, shape.head_dim // 2)), out=rotary)
-    settings, caches = Attention(shape.head_dim**-0.5), [bench.normal(*cache_shape) for _ in copies(cache_bytes)]
+    settings, caches = (
+        Attention(shape.head_dim**-0.5),
+        [bench.normal(*cache_shape).view(np.uint8) for _ in copies(cache_bytes)],
+    )
     flops = 2 * rows * length**2 * shape.heads * shape.head_dim
     return {
         "case": f"{rows} × {length} tokens",

@@ -22,10 +22,11 @@ from unittest.mock import patch
 
 import numpy as np
 
+from tmcy.backend.attention import Attention
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.encoding import Encoding
 from tmcy.backend.gpu.tiling import COSTS, HOPPER_TOKEN_TILES, Costs, Product, Tiling, candidates, estimate
-from tmcy.backend.interface import Attention, Experts, Linear, ModelShape, Norm
+from tmcy.backend.interface import Experts, Linear, ModelShape, Norm
 from tmcy.backend.quantized import Fp8, Int4, WeightFormat
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ Trial = tuple[Product, dict[Tiling, float]]
 
 def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Callable[[], float]]:
     """Returns a function from a number of tokens to a stopwatch for one decode layer."""
+    from bench.kernels import attention_shape
     from tmcy.backend.gpu.products import layer_matrices
 
     def linear(size: tuple[int, int]) -> Linear:
@@ -62,6 +64,7 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
         router = Linear(bench.normal(shape.experts, shape.hidden, std=0.02))
         return [*map(linear, sizes), Experts(router, gate_up, down, renormalize=True)]
 
+    attention_ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=256)
     sizes, attention = layer_matrices(shape), Attention(shape.head_dim**-0.5)
     layers = [weights_of_a_layer() for _ in range(3 if shape.experts or shape.hidden > 2048 else 6)]  # more than L2
     norm, rotary = Norm(bench.normal(shape.hidden), 1e-5), bench.normal(256, shape.head_dim, dtype=np.float32)
@@ -69,7 +72,7 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
     start, slots = bench.normal(256, shape.hidden), bench.integers(np.zeros((256, 3)), -1, 3)
 
     def timer(tokens: int) -> Callable[[], float]:
-        plan, cache_shape = bench.plan(shape, ops, tokens, CONTEXT, prefill=False)
+        plan, cache_shape = bench.plan(attention_shape(shape), attention_ops, tokens, CONTEXT, prefill=False)
         plan = replace(plan, tokens=slots[:tokens])
         x, qkv, context, hidden = (buffer[:tokens] for buffer in buffers)
 
@@ -77,7 +80,7 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
             if weights is layers[0]:  # a stream that kept growing would send every token to the same experts
                 ops.normalize(start[:tokens], norm, out=x)
             ops.project(x, weights[0], norm=norm if weights is not layers[0] else None, out=qkv)
-            ops.attend(qkv, attention, rotary, cache, plan, out=context)
+            attention_ops.attend(qkv, attention, rotary, cache, plan, out=context)
             ops.add_projection(context, weights[1], into=x, next_norm=norm)
             if shape.experts:
                 ops.add_experts(x, weights[2], plan, norm=norm, next_norm=norm)
@@ -85,7 +88,9 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
             ops.gated_project(x, weights[2], norm=norm, out=hidden)
             ops.add_projection(hidden, weights[3], into=x, next_norm=norm)
 
-        return partial(bench.time, [partial(layer, weights, bench.normal(*cache_shape)) for weights in layers], 3)
+        return partial(
+            bench.time, [partial(layer, weights, bench.normal(*cache_shape).view(np.uint8)) for weights in layers], 3
+        )
 
     return timer
 

@@ -29,31 +29,6 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedArgs args) {
     });
 }
 
-struct RotaryArgs {
-    const Token* tokens;
-    const float* frequencies;
-    float* out;
-    float amplitude;
-    float dynamic_factor;
-    int dynamic_length;
-};
-
-// out[token][i] = amplitude × (cos, sin)(position × frequency i), with a thread per frequency.
-extern "C" __global__ void rotary(const __grid_constant__ RotaryArgs args) {
-    start_next_kernel();
-    const Token token = args.tokens[blockIdx.x];
-    float frequency = args.frequencies[threadIdx.x];
-    if (args.dynamic_factor != 0 && token.rope_length > args.dynamic_length) {
-        const float stretch = args.dynamic_factor * token.rope_length / args.dynamic_length - args.dynamic_factor + 1;
-        frequency *= powf(stretch, -float(threadIdx.x) / (blockDim.x - 1));
-    }
-    float sin, cos;
-    sincosf(token.position * frequency, &sin, &cos);
-    wait_for_inputs();
-    reinterpret_cast<float2*>(args.out)[i64(blockIdx.x) * blockDim.x + threadIdx.x] = {args.amplitude * cos,
-                                                                                       args.amplitude * sin};
-}
-
 // Where a kernel's rows go. The first `coded_rows` become FP8 inputs for cuBLASLt: stored like FP8
 // weights (gemm/formats.cuh), with a scale for each 128 numbers. That needs Hopper and whole units.
 struct Sink {

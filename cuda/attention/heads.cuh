@@ -6,7 +6,8 @@
 struct Layer {
     const Half* qkv;  // [tokens][(group + 2) × kv_heads × HEAD_DIM]
     Half* out;        // [tokens][group × kv_heads × HEAD_DIM]
-    Half* cache;
+    u64 cache;        // the address of block 0
+    i64 block_stride;
     const int* blocks;
     const float* rotary;  // [tokens][HEAD_DIM / 2][cos, sin]
     const Half* q_gamma;  // null without Q/K norms
@@ -32,7 +33,7 @@ struct Layer {
 
     // The page of keys. The page of values follows it.
     INLINE u8* pages(int block, int kv_head) const {
-        return reinterpret_cast<u8*>(cache) + (i64(block) * kv_heads + kv_head) * 2 * PAGE_BYTES;
+        return reinterpret_cast<u8*>(cache) + block * block_stride + kv_head * 2 * PAGE_BYTES;
     }
 
     INLINE int first_visible(int position) const { return window ? max(0, position + 1 - window) : 0; }

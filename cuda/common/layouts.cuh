@@ -14,7 +14,7 @@ struct Token {
 };
 
 struct DecodeWork {
-    int token, position, table, split, splits;
+    int token, position, table, split, splits, count;
 };
 
 struct PrefillWork {

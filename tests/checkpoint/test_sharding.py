@@ -11,7 +11,7 @@ from tmcy.checkpoint import CheckpointError, ModelWeights, read_config
 TOKENS = 9
 PLAN = StepPlan(
     tokens=np.array([[0, position, TOKENS] for position in range(TOKENS)]),
-    decode_work=np.zeros((0, 5), int),
+    decode_work=np.zeros((0, 6), int),
     prefill_work=np.array([[0, 0, 0, TOKENS]]),
     blocks=np.array([0]),
     samples=np.zeros((0, 4), int),
@@ -59,11 +59,12 @@ def terms(device, weights):
         for width in (layer.qkv.weight.shape[0], shape.heads * shape.head_dim, shape.intermediate)
     )
     rotary = device.empty((TOKENS, shape.head_dim // 2, 2), np.float32)
-    cache = device.empty((1, shape.kv_heads, 2, device.page_size(shape)), np.float32)
+    cache = device.empty((1, device.kv_block_bytes(weights.attention_shape)), np.uint8)
+    attention_ops = device.attention_ops(weights.attention_shape, device.arena(), max_rows=1)
     attention, ffn = np.zeros_like(x), x.copy()
-    ops.rotary(PLAN, weights.rope, out=rotary)
+    attention_ops.rotary(PLAN, weights.rope, out=rotary)
     ops.project(x, layer.qkv, norm=layer.attention_norm, out=qkv)
-    ops.attend(qkv, layer.attention, rotary, cache, PLAN, out=context)
+    attention_ops.attend(qkv, layer.attention, rotary, cache, PLAN, out=context)
     ops.project(context, layer.output, out=attention)
     if layer.experts:
         ops.add_experts(ffn, layer.experts, PLAN, norm=layer.ffn_norm, replace=True)

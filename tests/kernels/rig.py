@@ -58,7 +58,6 @@ class Side:
 
     def model_ops(self, *, hidden=64, intermediate=64, heads=1, kv_heads=1, head_dim=64, max_tokens=1, **others):
         shape = ModelShape(self.model_dtype, hidden, intermediate, heads, kv_heads, head_dim, vocab=64, **others)
-        self.page_size = self.device.page_size(shape)
         return self.device.model_ops(shape, self.arena, max_tokens=max_tokens, max_rows=64)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Attention, Norm
+from tmcy.backend.attention import Attention, AttentionShape, HeadNorms, QkvLayout, Rope
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, StepPlan
 
 pytestmark = pytest.mark.gpu
@@ -16,17 +16,29 @@ def plan_step(runs, tables, splits):
     decode, prefill, token = [], [], 0
     for (position, count), table in zip(runs, tables, strict=True):
         if count == 1:
-            decode += [(token, position, table, split, splits) for split in range(splits)]
+            decode += [(token, position, table, split, splits, 1) for split in range(splits)]
         else:
             prefill += [
                 (token + i, position + i, table, min(PREFILL_TILE, count - i)) for i in range(0, count, PREFILL_TILE)
             ]
         token += count
     prefill.sort(key=lambda item: -item[1] - item[3])
-    return np.array([*decode, (0,) * 5], np.int32), np.array([*prefill, (0,) * 4], np.int32)
+    return np.array([*decode, (0,) * 6], np.int32), np.array([*prefill, (0,) * 4], np.int32)
 
 
-def check(rig, sequences, attention, *, heads, kv_heads, head_dim, splits=1, skipped_blocks=0, kv_bits=16):
+def check(
+    rig,
+    sequences,
+    attention,
+    *,
+    heads,
+    kv_heads,
+    head_dim,
+    splits=1,
+    skipped_blocks=0,
+    kv_bits=16,
+    layout=QkvLayout.QKV,
+):
     """Runs the steps on a cache of NaN with shuffled blocks, which the GPU keeps after `skipped_blocks` others."""
     sizes = [-(-sum(counts) // BLOCK_TOKENS) for counts in sequences]
     blocks, tables = rig.rng.permutation(sum(sizes)).astype(np.int32), np.cumsum([0, *sizes[:-1]])
@@ -41,10 +53,11 @@ def check(rig, sequences, attention, *, heads, kv_heads, head_dim, splits=1, ski
         steps.append((qkv, np.stack([np.cos(angles), np.sin(angles)], -1).round(9).astype(np.float32), runs))
 
     def run(side):
-        ops = side.model_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, kv_bits=kv_bits)
+        shape = AttentionShape(rig.dtype, heads, kv_heads, head_dim, head_dim, kv_bits, layout)
+        ops = side.device.attention_ops(shape, side.arena, max_rows=64)
         layer = side.put(attention)
         skipped = skipped_blocks if side is rig.gpu else 0
-        cache = side.arena.empty((skipped + len(blocks), kv_heads, 2, side.page_size), side.dtype)
+        cache = side.arena.empty((skipped + len(blocks), side.device.kv_block_bytes(shape)), np.uint8)
         used = cache[skipped:].view(np.int16)
         side.device.copy(np.full(used.shape, -1, np.int16), out=used)  # NaN in every float type
         outs = []
@@ -75,11 +88,11 @@ def test_sliding_window(rig, window, head_dim):
     check(rig, EDGES, Attention(0.1, window), heads=2, kv_heads=1, head_dim=head_dim, splits=2)
 
 
-@pytest.mark.parametrize(("head_dim", "interleaved"), [(128, False), (64, True)])
-def test_head_norms_and_head_order(rig, head_dim, interleaved):
-    q_norm, k_norm = (Norm(rig.normal(head_dim, mean=1, std=0.2), 1e-6) for _ in range(2))
-    attention = Attention(head_dim**-0.5, 0, q_norm, k_norm, interleaved)
-    check(rig, EDGES, attention, heads=6, kv_heads=2, head_dim=head_dim)
+@pytest.mark.parametrize(("head_dim", "layout"), [(128, QkvLayout.QKV), (64, QkvLayout.INTERLEAVED)])
+def test_head_norms_and_head_order(rig, head_dim, layout):
+    norms = HeadNorms(1e-6, *rig.normal(2, head_dim, mean=1, std=0.2))
+    attention = Attention(head_dim**-0.5, 0, norms)
+    check(rig, EDGES, attention, heads=6, kv_heads=2, head_dim=head_dim, layout=layout)
 
 
 @pytest.mark.parametrize("kv_bits", [8, 4])
@@ -96,3 +109,19 @@ def test_more_prefill_jobs_than_multiprocessors(rig):
 def test_blocks_beyond_two_to_the_31_elements(untyped_rig):
     skipped = 2**31 // (2 * BLOCK_TOKENS * 128) + 5
     check(untyped_rig, EDGES[3:5], Attention(0.1), heads=2, kv_heads=1, head_dim=128, skipped_blocks=skipped)
+
+
+@pytest.mark.parametrize(("dynamic_factor", "last", "tolerance"), [(0.0, 131071, 1e-6), (2.0, 300, 1e-4)])
+def test_rotary(untyped_rig, dynamic_factor, last, tolerance):
+    """Dynamic frequencies differ in their last bit, which the position multiplies."""
+    frequencies = (1e4 ** -np.linspace(0, 1, 64, endpoint=False)).astype(np.float32)
+
+    def run(side):
+        out, rope = side.nans(4, 64, 2, dtype=np.float32), Rope(side.put_exact(frequencies), 1.2, dynamic_factor, 100)
+        plan = StepPlan(side.put(np.int32([(0, 0, 1), (0, 99, 100), (0, 5, 250), (0, last, last + 1)])), *[None] * 4)
+        side.device.attention_ops(AttentionShape(untyped_rig.dtype, 1, 1, 128, 128), side.arena, max_rows=1).rotary(
+            plan, rope, out=out
+        )
+        return side.get(out)
+
+    np.testing.assert_allclose(*untyped_rig.both(run), rtol=0, atol=tolerance, equal_nan=False)

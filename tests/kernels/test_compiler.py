@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tmcy.backend.gpu import compiler, variants
+from tmcy.backend.attention import AttentionShape
+from tmcy.backend.gpu import attention, compiler, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
 from tmcy.backend.gpu.encoding import Encoding
@@ -25,14 +26,14 @@ def every_variant(target):
     """Each file with each of its formats and tile sizes, though not with every combination of them."""
     encodings = cycle([Encoding(16), Encoding(4, 32), Encoding(8), Encoding(4)])
     dtypes = cycle([BF16, FP16, BF16])
-    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS]
+    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS, attention.ROTARY]
     for tokens in HOPPER_TOKEN_TILES if target.hopper else (*PORTABLE_TOKEN_TILES, 64):
         work = Product(tokens, 28672, 4096, next(encodings))
         tiling = hopper_tiling(work, 132) if target.hopper else portable_tiling(work)
         found.append(variants.gemm(target, next(dtypes), tiling))
     for dtype, head_dim, kv_bits in [(BF16, 128, 16), (FP16, 64, 8), (BF16, 64, 4)]:
         shape = ModelShape(dtype, 64, 64, 1, 1, head_dim, 64, experts=60, experts_per_token=4, kv_bits=kv_bits)
-        found += [variants.prepare(shape), variants.decode(shape, 4), variants.prefill(target, shape, 2)]
+        found += attention.kernel_variants(target, AttentionShape(dtype, 1, 1, head_dim, head_dim, kv_bits), 4)
     return [*found, variants.experts(shape), variants.rowwise(FP16), variants.packing(BF16, Encoding(4, 32))]
 
 

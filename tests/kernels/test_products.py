@@ -120,7 +120,7 @@ def test_strided_or_mistyped_arrays_are_refused(rig):
 
 @pytest.mark.parametrize(
     ("sizes", "named"),
-    [({"head_dim": 96}, "head_dim"), ({"hidden": 100}, "hidden_size"), ({"heads": 32}, "num_attention_heads")],
+    [({"hidden": 100}, "hidden_size")],
 )
 def test_shapes_without_kernels_are_refused_by_name(untyped_rig, sizes, named):
     with pytest.raises(ValueError, match=named):

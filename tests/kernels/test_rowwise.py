@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Norm, Rope
+from tmcy.backend.interface import Norm
 from tmcy.backend.layouts import PADDING, StepPlan
 
 pytestmark = pytest.mark.gpu
@@ -24,20 +24,6 @@ def test_embedding(rig, width, first_id):
         return side.get(out)[:3]
 
     np.testing.assert_array_equal(*rig.both(run))
-
-
-@pytest.mark.parametrize(("dynamic_factor", "last", "tolerance"), [(0.0, 131071, 1e-6), (2.0, 300, 1e-4)])
-def test_rotary(untyped_rig, dynamic_factor, last, tolerance):
-    """Dynamic frequencies differ in their last bit, which the position multiplies."""
-    frequencies = (1e4 ** -np.linspace(0, 1, 64, endpoint=False)).astype(np.float32)
-
-    def run(side):
-        out, rope = side.nans(4, 64, 2, dtype=np.float32), Rope(side.put_exact(frequencies), 1.2, dynamic_factor, 100)
-        plan = plan_of(side, [(0, 0, 1), (0, 99, 100), (0, 5, 250), (0, last, last + 1)])
-        side.model_ops(head_dim=128).rotary(plan, rope, out=out)
-        return side.get(out)
-
-    np.testing.assert_allclose(*untyped_rig.both(run), rtol=0, atol=tolerance, equal_nan=False)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(5, 64), (5, 8256), (300, 576)])

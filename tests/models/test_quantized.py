@@ -13,6 +13,7 @@ from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
 from tests.support.quantized import awq, block_fp8, compressed, gptq, round_to_fp8, round_to_int4
 from tests.support.serving import SMALL, array_module, generate, generate_all, open_engine, submit
 from tmcy import Status, TurboMind
+from tmcy.backend.attention import AttentionShape
 from tmcy.backend.select import open_device
 from tmcy.checkpoint import ModelWeights, read_config
 
@@ -208,6 +209,7 @@ def test_quantising_shrinks_the_weights_and_the_cache(tmp_path, quantization, bi
 
     def sizes(**options):
         config = read_config(tmp_path, **options)
-        return np.array([ModelWeights.bytes_needed(config, device), device.page_size(config.shape)])
+        heads = AttentionShape(config.shape.dtype, 1, 1, 64, 64, config.shape.kv_bits)
+        return np.array([ModelWeights.bytes_needed(config, device), device.kv_block_bytes(heads)])
 
     np.testing.assert_allclose(sizes(quantization=quantization, kv_bits=bits) / sizes(), bits / 16 + 0.03, atol=0.03)

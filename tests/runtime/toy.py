@@ -159,7 +159,7 @@ class Toy(Driver):
         assert tiles == sorted(tiles, key=lambda tile: -tile[1] - tile[3])
         assert sum(tile[3] for tile in tiles) <= self.budget
         firsts = [item for item in plan.decode_work if item[4] and item[3] == 0]
-        items = [[*first[:3], split, first[4]] for first in firsts for split in range(first[4])]
+        items = [[*first[:3], split, first[4], 1] for first in firsts for split in range(first[4])]
         assert items == [item for item in plan.decode_work if item[4]] and len(items) <= len(firsts) + SPLIT.items
         sizes = [first[1] // BLOCK_TOKENS + 1 for first in firsts]
         splits = [max(1, min(n * SPLIT.items // sum(sizes), -(-n // SPLIT.min_blocks))) for n in sizes]

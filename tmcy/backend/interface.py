@@ -1,6 +1,6 @@
 """The seam between the engine and the hardware.
 
-`Device` is memory and ordering. `ModelOps` and `SamplingOps` are the mathematics: each op is queued
+`Device` is memory and ordering. `ModelOps`, `AttentionOps` and `SamplingOps` are the mathematics: each op is queued
 on the calling thread's current stream, writes to arrays that the caller owns and allocates nothing.
 """
 
@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tmcy.backend.attention import AttentionOps, AttentionShape
 from tmcy.backend.collectives import Collectives, Group
-from tmcy.backend.layouts import Array, SlotState, SplitPolicy, StepPlan
+from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 
 if TYPE_CHECKING:
@@ -30,10 +31,7 @@ class ModelShape:
     Attributes:
         intermediate: the width of the widest dense FFN or shared expert, or 0 if there is none.
         formats: those of the layers' quantised matrices. The head is never quantised.
-        kv_bits: 16, or 8 or 4 for a cache of codes. Each token's key and value in each head then has
-            zero = min and scale = (max - min) / (2^bits - 1), both rounded to float16, and
-            code = round((x - zero) / scale), clipped, or 0 where the scale is 0. Attention always
-            sees code × scale + zero, for the step's own tokens too.
+        kv_bits: as in `AttentionShape`.
     """
 
     dtype: np.dtype
@@ -92,42 +90,6 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """What one layer's attention needs besides its projections.
-
-    Attributes:
-        scale: multiplies q·k before the softmax.
-        window: a token sees this many positions, its own included; 0 for all of them.
-        q_norm, k_norm: applied to each head before RoPE. Both or neither.
-        interleaved: the order of heads in a row of `qkv`. False: all queries, all keys, all
-            values. True (InternLM2): for each KV head, its queries, its key and its value.
-    """
-
-    scale: float
-    window: int = 0
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-    interleaved: bool = False
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary embedding: dimensions i and i + head_dim/2 turn by position × frequencies[i].
-
-    Attributes:
-        frequencies: float32 [head_dim / 2], on the device.
-        amplitude: multiplies the cosine and the sine (YaRN's attention factor).
-        dynamic_factor: dynamic NTK's factor f, or 0. Where a token's `rope_length` L exceeds
-            `dynamic_length` M, frequency i is multiplied by (f L / M - f + 1)^(-2 i / (head_dim - 2)).
-    """
-
-    frequencies: Array
-    amplitude: float = 1.0
-    dynamic_factor: float = 0.0
-    dynamic_length: int = 0
-
-
-@dataclass(frozen=True)
 class Extent:
     """The bytes of a contiguous array, found at an offset in a file."""
 
@@ -177,9 +139,6 @@ class ModelOps(Protocol):
     """
 
     @property
-    def split_policy(self) -> SplitPolicy: ...
-
-    @property
     def max_graph_tokens(self) -> int:
         """The largest step with prompts in it that gains from being padded and replayed as a graph."""
 
@@ -188,9 +147,6 @@ class ModelOps(Protocol):
 
         This is a step's first op: it starts only when all earlier work has ended.
         """
-
-    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
-        """Write (cos, sin) for each token: float32 [tokens, head_dim / 2, 2]. Once per step."""
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
         """out = norm(x), or with `samples` (as in `StepPlan`), the norm of those tokens' rows."""
@@ -227,18 +183,6 @@ class ModelOps(Protocol):
         replace: bool = False,
     ) -> None:
         """x += experts(norm(x)), or with `replace`, x = experts(norm(x)). Padding tokens choose no expert."""
-
-    def attend(
-        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
-    ) -> None:
-        """Q/K norm, RoPE, cache write and causal attention.
-
-        `cache` is one layer's [blocks, kv_heads, 2, `Device.page_size`], keys before values;
-        the order within the last dimension is the backend's own. Cells that no sequence has written
-        may hold anything. Prefilling sequences write before any sequence reads, so one sequence may
-        read blocks that a prefilling one fills in the same step. Decoding sequences give no such
-        promise. Cells after a sequence's last token, in that token's block, may be overwritten.
-        """
 
 
 class SamplingOps(Protocol):
@@ -379,8 +323,13 @@ class Device(Protocol):
         An array is a contiguous matrix in the model's storage dtype, to be quantised.
         """
 
-    def page_size(self, shape: ModelShape) -> int:
-        """Elements of the storage dtype that hold the keys, or the values, of one block and KV head."""
+    def kv_block_bytes(self, shape: AttentionShape) -> int:
+        """What one block of one layer's cache takes: a multiple of 16."""
+
+    def attention_ops(
+        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> AttentionOps:
+        """Like `model_ops`, for steps of that many decoding sequences with that many tokens each."""
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ModelOps:
         """Compile kernels and take scratch from `arena`, for steps of that many tokens and sequences.

@@ -41,16 +41,17 @@ PADDING = -1
 class StepPlan:
     """What one step computes: contiguous int32 device arrays, one record per row.
 
-    Shapes and addresses are fixed in a captured graph; contents change with every step. A sequence
-    that gives the step exactly one token is *decoding*, whatever that token is; the others are
+    Shapes and addresses are fixed in a captured graph; contents change with every step. A sequence is
+    *decoding* if its tokens are in `decode_work`, which takes a few at most, and otherwise
     *prefilling*. A work list with no rows launches nothing.
 
     Attributes:
         tokens: (slot, position, rope_length) for each token. Its id is `history[slot, position]`.
             `rope_length` is max(prompt length, position + 1), on which dynamic RoPE depends.
-        decode_work: (token, position, table, split, splits). A decoding sequence has `splits`
-            adjacent items, numbered from 0, that share its context evenly. Sequences with the
-            longest shares come first. Unused items have `splits` 0.
+        decode_work: (token, position, table, split, splits, count). A decoding sequence gives `count`
+            consecutive tokens, starting at `token` and `position`. It has `splits` adjacent items,
+            numbered from 0, that share the context it sees evenly; a share may be empty. Sequences
+            with the longest shares come first. Unused items have `splits` 0.
         prefill_work: (token, position, table, count). An item is `count` consecutive tokens of one
             sequence, at most `PREFILL_TILE`, starting at `token` and `position`. Items are sorted
             by falling `position + count`. Unused items come last and have `count` 0.
@@ -60,6 +61,7 @@ class StepPlan:
             of the token whose hidden state gives the row, `length` is the position of the token to
             be drawn, and `logprobs_at` is where its entries start in the step's logprob buffer.
             A padding row has slot `PADDING` and token 0.
+        max_query_tokens: no `count` of `decode_work` is larger. A host integer, fixed in a graph.
     """
 
     tokens: Array
@@ -67,6 +69,7 @@ class StepPlan:
     prefill_work: Array
     blocks: Array
     samples: Array
+    max_query_tokens: int = 1
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tmcy.backend.interface import Arena, Attention, Device, Experts, Linear, Norm, Rope
+from tmcy.backend.attention import Attention, AttentionShape, HeadNorms, QkvLayout, Rope
+from tmcy.backend.interface import Arena, Device, Experts, Linear, Norm
 from tmcy.backend.layouts import Array
 from tmcy.checkpoint.config import ModelConfig
 from tmcy.checkpoint.files import StoredTensor
@@ -165,6 +166,17 @@ class ModelWeights:
     def _linear(self, role: str) -> Linear:
         return Linear(self._arrays[f"{role}.weight"], self._arrays.get(f"{role}.bias"))
 
+    @property
+    def attention_shape(self) -> AttentionShape:
+        shape, layout = self.shape, QkvLayout.INTERLEAVED if self.config.architecture.interleaved else QkvLayout.QKV
+        return AttentionShape(
+            shape.dtype, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim, shape.kv_bits, layout
+        )
+
+    def _head_norms(self, i: int) -> HeadNorms:
+        q_norm, k_norm = self._norm(f"{i}.q_norm"), self._norm(f"{i}.k_norm")
+        return HeadNorms(q_norm.eps, q_norm.weight, k_norm.weight)
+
     def _layer(self, i: int) -> LayerWeights:
         architecture, mixture = self.config.architecture, self.config.mixture
         gate_up, down, experts = self._linear(f"{i}.gate_up"), self._linear(f"{i}.down"), None
@@ -179,9 +191,7 @@ class ModelWeights:
             attention=Attention(
                 scale=self.config.shape.head_dim**-0.5,
                 window=self.config.windows[i],
-                q_norm=self._norm(f"{i}.q_norm") if architecture.qk_norm else None,
-                k_norm=self._norm(f"{i}.k_norm") if architecture.qk_norm else None,
-                interleaved=architecture.interleaved,
+                norms=self._head_norms(i) if architecture.qk_norm else None,
             ),
             output=self._linear(f"{i}.output"),
             ffn_norm=self._norm(f"{i}.ffn_norm"),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tmcy.backend.interface import Arena, ModelOps, ModelShape, Rope
+from tmcy.backend.attention import AttentionOps, Rope
+from tmcy.backend.interface import Arena, ModelOps, ModelShape
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.checkpoint.weights import LayerWeights
 from tmcy.models.parallel import Whole
@@ -16,6 +17,7 @@ class UnifiedAttentionLayer:
     def __init__(
         self,
         ops: ModelOps,
+        attention_ops: AttentionOps,
         part: Whole,
         shape: ModelShape,
         rope: Rope,
@@ -24,7 +26,7 @@ class UnifiedAttentionLayer:
         dtype: np.dtype,
         max_tokens: int,
     ) -> None:
-        self._ops, self._part, self._rope = ops, part, rope
+        self._ops, self._attention_ops, self._part, self._rope = ops, attention_ops, part, rope
         self._buffers = (
             arena.empty((max_tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), dtype),
             arena.empty((max_tokens, shape.heads * shape.head_dim), dtype),
@@ -33,9 +35,9 @@ class UnifiedAttentionLayer:
 
     def prepare(self, plan: StepPlan) -> None:
         self._qkv, self._context, self._rotary = (buffer[: len(plan.tokens)] for buffer in self._buffers)
-        self._ops.rotary(plan, self._rope, out=self._rotary)
+        self._attention_ops.rotary(plan, self._rope, out=self._rotary)
 
     def forward(self, x: Array, weights: LayerWeights, cache: Array, plan: StepPlan) -> None:
         self._ops.project(x, weights.qkv, norm=weights.attention_norm, out=self._qkv)
-        self._ops.attend(self._qkv, weights.attention, self._rotary, cache, plan, out=self._context)
+        self._attention_ops.attend(self._qkv, weights.attention, self._rotary, cache, plan, out=self._context)
         self._part.add_projection(self._context, weights.output, into=x, next_norm=weights.ffn_norm)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tmcy.backend.interface import Arena, Device
@@ -53,7 +52,8 @@ class Transformer:
         if ranks > 1:
             self.collectives = device.collectives(data_group, arena, gather_shape=(max_logits, self.padded_vocab))
         self._ops = ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
-        self.split_policy, self.max_graph_tokens = ops.split_policy, ops.max_graph_tokens
+        attention_ops = device.attention_ops(weights.attention_shape, arena, max_rows=max_batch_size)
+        self.split_policy, self.max_graph_tokens = attention_ops.split_policy, ops.max_graph_tokens
         self._part = part = Whole(ops)
         if self.collectives:
             self._part = part = Shard(
@@ -61,19 +61,17 @@ class Transformer:
             )
         self.residual = arena.empty((max_tokens, shape.hidden), dtype)
         self._attention = UnifiedAttentionLayer(
-            ops, part, shape, weights.rope, arena, dtype=dtype, max_tokens=max_tokens
+            ops, attention_ops, part, shape, weights.rope, arena, dtype=dtype, max_tokens=max_tokens
         )
         self._ffn = FFN(ops, part, shape, arena, dtype=dtype, max_tokens=max_tokens)
         self._next_norms = [*(layer.attention_norm for layer in weights.layers[1:]), None]
-        self._block_shape = (shape.kv_heads, 2, device.page_size(shape))
-        block_bytes = math.prod(self._block_shape) * dtype.itemsize
+        block_bytes = device.kv_block_bytes(weights.attention_shape)
         self.cache_specs = tuple(PagedCacheSpec(block_bytes, layer.attention.window) for layer in weights.layers)
         self._caches: list[tuple[int, Array]] = []
 
     def bind_caches(self, caches: Sequence[LayerCache]) -> None:
         """Give the layers their memory: one entry for each of `cache_specs`."""
-        dtype = self.residual.dtype
-        self._caches = [(cache.group, cache.blocks.view(dtype).reshape(-1, *self._block_shape)) for cache in caches]
+        self._caches = [(cache.group, cache.blocks) for cache in caches]
 
     def embed(
         self, plan: StepPlan, history: Array, input_embeddings: Sequence[tuple[slice, Array | None]] = ()

@@ -35,7 +35,7 @@ cdef class Planner:
         cdef Layout at = lay_out(Shape(tokens, decode_items, prefill_items, samples))
         return (
             buffer[: 3 * tokens].reshape(tokens, 3),
-            buffer[at.decode_work : at.decode_work + 5 * decode_items].reshape(decode_items, 5),
+            buffer[at.decode_work : at.decode_work + 6 * decode_items].reshape(decode_items, 6),
             buffer[at.prefill_work : at.prefill_work + 4 * prefill_items].reshape(prefill_items, 4),
             buffer[at.blocks :],
             buffer[at.samples : at.samples + 4 * samples].reshape(samples, 4),
@@ -126,14 +126,14 @@ cdef class Planner:
     cdef int write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) except -1 nogil:
         cdef Work* work
         cdef int index, split
-        memset(decode_work, 0, shape.decode_items * 5 * sizeof(int32_t))
+        memset(decode_work, 0, shape.decode_items * 6 * sizeof(int32_t))
         memset(prefill_work, 0, shape.prefill_items * 4 * sizeof(int32_t))
         self.rank(self.decodes)
         for index in self.order:
             work = &self.decodes[index]
             for split in range(work.size):
-                decode_work[4] = work.size
-                decode_work = put4(decode_work, work.token, work.position, work.table, split) + 1
+                decode_work[4], decode_work[5] = work.size, 1
+                decode_work = put4(decode_work, work.token, work.position, work.table, split) + 2
         self.rank(self.tiles)
         for index in self.order:
             work = &self.tiles[index]
@@ -166,7 +166,7 @@ cdef Layout lay_out(Shape shape) noexcept nogil:
     """Each array starts on a 16-byte boundary."""
     cdef Layout at
     at.decode_work = round_up(3 * shape.tokens, 4)
-    at.prefill_work = at.decode_work + round_up(5 * shape.decode_items, 4)
+    at.prefill_work = at.decode_work + round_up(6 * shape.decode_items, 4)
     at.samples = at.prefill_work + 4 * shape.prefill_items
     at.blocks = at.samples + 4 * shape.samples
     return at

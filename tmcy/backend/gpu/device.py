@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from tmcy.backend import dlpack
+from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
 from tmcy.backend.gpu import arrays, attention, files, memory, quantized
 from tmcy.backend.gpu.calls import call
@@ -140,8 +141,13 @@ class CudaDevice:
     def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
         quantized.pack(self.launcher, source, out, first_row)
 
-    def page_size(self, shape: ModelShape) -> int:
-        return attention.page_bytes(shape) // 2
+    def kv_block_bytes(self, shape: AttentionShape) -> int:
+        return attention.block_bytes(shape)
+
+    def attention_ops(
+        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> attention.CudaAttentionOps:
+        return attention.CudaAttentionOps(self.launcher, shape, arena, max_rows, max_query_tokens)
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> CudaModelOps:
         return CudaModelOps(self.launcher, shape, arena, max_tokens, max_rows)

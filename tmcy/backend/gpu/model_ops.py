@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from tmcy.backend.gpu.attention import HEAD_DIMS, MAX_GROUP, PagedAttention
 from tmcy.backend.gpu.experts import MAX_CHOSEN, ExpertMixer
 from tmcy.backend.gpu.gemm import Mode
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.products import Products, layer_matrices
 from tmcy.backend.gpu.variants import SLAB_WIDTH
-from tmcy.backend.interface import Arena, Attention, Experts, Linear, ModelShape, Norm, Rope
-from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
+from tmcy.backend.interface import Arena, Experts, Linear, ModelShape, Norm
+from tmcy.backend.layouts import Array, StepPlan
 
 LAUNCH_WORK = 6.4e10  # the multiply-adds that an H100 does while Python launches a layer
 
@@ -22,8 +21,6 @@ def max_graph_tokens(shape: ModelShape) -> int:
 
 
 def check_shape(shape: ModelShape) -> None:
-    if shape.head_dim not in HEAD_DIMS:
-        raise ValueError(f"head_dim is {shape.head_dim}; the GPU backend has kernels for 64 and 128")
     widths = {
         "hidden_size": shape.hidden,
         "intermediate_size": shape.intermediate,
@@ -32,11 +29,6 @@ def check_shape(shape: ModelShape) -> None:
     for name, size in widths.items():
         if size % SLAB_WIDTH:
             raise ValueError(f"{name} is {size}; the GPU backend needs a multiple of {SLAB_WIDTH}")
-    if shape.heads > MAX_GROUP * shape.kv_heads:
-        raise ValueError(
-            f"num_attention_heads is {shape.heads} for {shape.kv_heads} KV heads; "
-            f"the GPU backend takes at most {MAX_GROUP} to each"
-        )
     if shape.experts_per_token > MAX_CHOSEN:
         raise ValueError(
             f"num_experts_per_tok is {shape.experts_per_token}; the GPU backend takes at most {MAX_CHOSEN}"
@@ -48,22 +40,14 @@ class CudaModelOps:
         check_shape(shape)
         self._dtype, self.max_graph_tokens = shape.dtype, max_graph_tokens(shape)
         self.products = Products(launcher, shape, arena, max_tokens)
-        self._attention = PagedAttention(launcher, shape, arena, max_rows)
-        needed = self.products.variants() | self._attention.variants
+        needed = self.products.variants()
         if shape.experts:
             self._mixer = ExpertMixer(launcher, self.products, shape, arena, max_tokens)
             needed |= self._mixer.variants()
         launcher.load(needed)
 
-    @property
-    def split_policy(self) -> SplitPolicy:
-        return self._attention.split_policy
-
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
         self.products.rowwise.embed(plan, history, table, out, first_id)
-
-    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
-        self.products.rowwise.rotary(plan, rope, out)
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
         self.products.rowwise.normalize(x, norm, out, samples=samples)
@@ -88,8 +72,3 @@ class CudaModelOps:
         replace: bool = False,
     ) -> None:
         self._mixer(x, experts, plan, norm, next_norm, replace)
-
-    def attend(
-        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
-    ) -> None:
-        self._attention(qkv, attention, rotary, cache, plan, out)

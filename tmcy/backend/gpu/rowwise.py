@@ -8,7 +8,7 @@ import numpy as np
 
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.interface import Norm, Rope
+from tmcy.backend.interface import Norm
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.rounding import round_up
 
@@ -46,18 +46,6 @@ class Rowwise:
             first_id=first_id,
             table_rows=len(table),
             width=out.shape[1],
-        )
-
-    def rotary(self, plan: StepPlan, rope: Rope, out: Array) -> None:
-        self._launcher.kernel(self.variant, "rotary")(
-            (len(out),),
-            len(rope.frequencies),
-            tokens=plan.tokens,
-            frequencies=rope.frequencies,
-            out=out,
-            amplitude=rope.amplitude,
-            dynamic_factor=rope.dynamic_factor,
-            dynamic_length=rope.dynamic_length,
         )
 
     def normalize(self, x: Array, norm: Norm, out: Array, coded: Coded | None = None, samples: Array = None) -> None:

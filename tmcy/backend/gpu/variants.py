@@ -27,11 +27,6 @@ def _typed(source: str, dtype: np.dtype, **macros: int) -> Variant:
     return Variant.of(source, BFLOAT16=int(dtype != np.float16), **macros)
 
 
-def _attention(source: str, shape: ModelShape, **macros: int) -> Variant:
-    cache = {"HEAD_DIM": shape.head_dim, "KV_BITS": shape.kv_bits, "FLOAT16_OPERANDS": int(shape.kv_bits < 16)}
-    return _typed(f"attention/{source}", shape.dtype, **cache, **macros)
-
-
 def rowwise(dtype: np.dtype) -> Variant:
     return _typed("rowwise.cu", dtype)
 
@@ -50,17 +45,3 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling) -> Variant:
     if target.hopper:
         return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
     return _typed("gemm/portable.cu", dtype, STAGES=tiling.stages, **macros)
-
-
-def decode(shape: ModelShape, stages: int) -> Variant:
-    return _attention("decode.cu", shape, STAGES=stages)
-
-
-def prepare(shape: ModelShape) -> Variant:
-    return _attention("prepare.cu", shape)
-
-
-def prefill(target: Target, shape: ModelShape, stages: int) -> Variant:
-    if target.hopper:
-        return _attention("prefill_hopper.cu", shape, STAGES=stages)
-    return _attention("prefill_portable.cu", shape)

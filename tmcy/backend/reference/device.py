@@ -11,11 +11,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Group
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
-from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
+from tmcy.backend.reference.attention import ReferenceAttentionOps, block_bytes
 from tmcy.backend.reference.collectives import ReferenceCollectives
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
@@ -128,8 +129,13 @@ class ReferenceDevice:
 
         self.driver.launch(write)
 
-    def page_size(self, shape: ModelShape) -> int:
-        return BLOCK_TOKENS * shape.head_dim
+    def kv_block_bytes(self, shape: AttentionShape) -> int:
+        return block_bytes(shape)
+
+    def attention_ops(
+        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> ReferenceAttentionOps:
+        return ReferenceAttentionOps(self.driver, shape, max_query_tokens)
 
     def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shape)

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from tmcy.backend.interface import Attention, Experts, Linear, ModelShape, Norm, Rope
-from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Array, SplitPolicy, StepPlan
+from tmcy.backend.interface import Experts, Linear, ModelShape, Norm
+from tmcy.backend.layouts import PADDING, Array, StepPlan
 from tmcy.backend.quantized import Quantized
-from tmcy.backend.reference.quantization import round_cells
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
-from tmcy.backend.rounding import ceil_div
-
-_KEYS, _VALUES = 0, 1
-
-
-class _Run(NamedTuple):
-    """Consecutive tokens of one sequence: their rows in the step, their positions, and its blocks."""
-
-    rows: slice
-    positions: np.ndarray
-    blocks: np.ndarray
 
 
 def _rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
@@ -48,23 +34,7 @@ def _gated(x: np.ndarray, gate_up: Linear) -> np.ndarray:
     return gate * _sigmoid(gate) * up
 
 
-def _rotate(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
-    """Turn [tokens, heads, head_dim] by [tokens, head_dim / 2, (cos, sin)]."""
-    cos, sin = rotary[:, None, :, 0], rotary[:, None, :, 1]
-    low, high = np.split(heads, 2, axis=-1)
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-
-
-def _run(plan: StepPlan, token: int, position: int, table: int, count: int) -> _Run:
-    if not 0 < count <= PREFILL_TILE:
-        raise ValueError(f"a work item of {count} tokens")
-    end = position + count
-    blocks = plan.blocks[table : table + ceil_div(end, BLOCK_TOKENS)]
-    return _Run(slice(token, token + count), np.arange(position, end), blocks)
-
-
 class ReferenceModelOps(Queueing):
-    split_policy = SplitPolicy(items=8, min_blocks=1)  # splits change nothing here, but the planner gets exercise
     max_graph_tokens = 512
 
     def __init__(self, driver: HostDriver, shape: ModelShape) -> None:
@@ -81,18 +51,6 @@ class ReferenceModelOps(Queueing):
         held = (rows >= 0) & (rows < len(table))
         out[real] = np.where(held[:, None], table.take(rows, axis=0, mode="clip"), 0)
         out[~real] = np.nan
-
-    @queued
-    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
-        _, positions, lengths = plan.tokens.T
-        frequencies = rope.frequencies
-        if rope.dynamic_factor:
-            stretch = rope.dynamic_factor * (np.maximum(lengths / rope.dynamic_length, 1) - 1) + 1
-            exponents = -2 * np.arange(len(frequencies)) / (self._shape.head_dim - 2)
-            frequencies = (frequencies * stretch[:, None] ** exponents).astype(np.float32)
-        angles = positions[:, None].astype(np.float32) * frequencies
-        out[..., 0] = rope.amplitude * np.cos(angles)
-        out[..., 1] = rope.amplitude * np.sin(angles)
 
     @queued
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
@@ -138,64 +96,3 @@ class ReferenceModelOps(Queueing):
             gate_up, down = experts.shared
             mixture += _sigmoid(logits[:, count, None]) * _apply(_gated(inputs, gate_up), down)
         x[real] = mixture if replace else x[real] + mixture
-
-    @queued
-    def attend(
-        self, qkv: Array, attention: Attention, rotary: Array, cache: Array, plan: StepPlan, *, out: Array
-    ) -> None:
-        queries, keys, values = self._split_heads(qkv, attention.interleaved)
-        queries = _rotate(_rms_norm(queries, attention.q_norm), rotary)
-        keys = _rotate(_rms_norm(keys, attention.k_norm), rotary)
-        cells = cache.reshape(len(cache), self._shape.kv_heads, 2, BLOCK_TOKENS, self._shape.head_dim)
-
-        def write(run: _Run) -> None:
-            blocks, offsets = run.blocks[run.positions // BLOCK_TOKENS], run.positions % BLOCK_TOKENS
-            cells[blocks, :, _KEYS, offsets] = round_cells(keys[run.rows], self._shape.kv_bits)
-            cells[blocks, :, _VALUES, offsets] = round_cells(values[run.rows], self._shape.kv_bits)
-
-        def read(run: _Run) -> None:
-            out[run.rows] = self._attention(queries[run.rows], cells, run, attention)
-
-        prefills = [_run(plan, *item) for item in plan.prefill_work.tolist() if item[-1]]
-        decodes = [
-            _run(plan, token, position, table, 1)
-            for token, position, table, split, splits in plan.decode_work.tolist()
-            if splits and split == 0
-        ]
-        if self._driver.strict:  # kernels may overwrite the rest of a sequence's last block
-            for run in prefills + decodes:
-                cells[run.blocks[-1], :, :, run.positions[-1] % BLOCK_TOKENS + 1 :] = np.nan
-        for run in prefills:
-            write(run)
-        for run in prefills:
-            read(run)
-        for run in decodes:
-            write(run)
-            read(run)
-
-    def _split_heads(self, qkv: np.ndarray, interleaved: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Queries, keys and values, each [tokens, heads, head_dim]."""
-        tokens, heads, kv_heads, head_dim = len(qkv), self._shape.heads, self._shape.kv_heads, self._shape.head_dim
-        if interleaved:
-            groups = qkv.reshape(tokens, kv_heads, heads // kv_heads + 2, head_dim)
-            return groups[:, :, :-2].reshape(tokens, heads, head_dim), groups[:, :, -2], groups[:, :, -1]
-        flat = qkv.reshape(tokens, heads + 2 * kv_heads, head_dim)
-        return flat[:, :heads], flat[:, heads : heads + kv_heads], flat[:, heads + kv_heads :]
-
-    def _attention(self, queries: np.ndarray, cells: np.ndarray, run: _Run, attention: Attention) -> np.ndarray:
-        """softmax(scale · q kᵀ) v over the positions that each query may see."""
-        count, kv_heads, head_dim = len(queries), self._shape.kv_heads, self._shape.head_dim
-        first = max(0, run.positions[0] - attention.window + 1) if attention.window else 0
-        context = np.arange(first, run.positions[-1] + 1)
-        cached = cells[run.blocks[context // BLOCK_TOKENS], :, :, context % BLOCK_TOKENS]
-        keys, values = cached.transpose(2, 1, 0, 3)[:, :, None]  # each [kv_heads, 1, context, head_dim]
-        grouped = queries.reshape(count, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
-
-        distance = run.positions[:, None] - context
-        hidden = (distance < 0) | (distance >= (attention.window or np.inf))
-        scores = (grouped * np.float32(attention.scale)) @ keys.swapaxes(-1, -2)
-        np.copyto(scores, -np.inf, where=hidden)
-        scores -= scores.max(axis=-1, keepdims=True)
-        weights = np.exp(scores, out=scores)
-        mixed = weights @ values / weights.sum(axis=-1, keepdims=True)
-        return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
