@@ -14,7 +14,10 @@ from tmcy.generation import Generation, GenerationRequest
 from tmcy.pipeline import Pipeline, Response, Session, pipeline
 from tmcy.runtime.request_metrics import RequestMetrics
 from tmcy.text.chat_template import ChatTemplateConfig
+from tmcy.text.tokenizer import Tokenizer
 from tmcy.turbomind import TurboMind
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BatchOp",
@@ -33,6 +36,7 @@ __all__ = [
     "SessionParam",
     "Status",
     "TensorMap",
+    "Tokenizer",
     "TurboMind",
     "TurbomindEngineConfig",
     "pipeline",

@@ -88,6 +88,16 @@ def test_stop_ids_and_special_stop_words_stay_out_of_the_text(pipe):
     assert (special.token_ids, special.finish_reason) == ([], "stop")
 
 
+def test_a_stop_string_or_a_bad_word_may_contain_a_special_token(pipe):
+    script = {"type": "grammar", "grammar": 'start: "a" <|im_start|> "system b" <|im_start|> "user c"'}
+    response = both_ways(pipe, GenerationConfig(response_format=script, stop_words=["<|im_start|>user"]))
+    assert (response.text, response.finish_reason) == ("asystem b", "stop")
+    [mark] = pipe.tokenizer.encode("#")
+    alternating = {"logit_bias": {1: 100, mark: 90}, "bad_token_ids": [[1, 1]], "max_new_tokens": 2}
+    assert pipe("Hello", GenerationConfig(**alternating)).token_ids == [1, mark]
+    assert pipe("Hello", GenerationConfig(**alternating, bad_words=["<|im_start|>#"])).token_ids != [1, mark]
+
+
 def test_a_bad_word_is_avoided_however_it_could_be_spelt(pipe):
     letters = {token: 50 for text in ("t", "h", "e", "he", " the") for token in pipe.tokenizer.encode(text)}
     settings = {"logit_bias": letters, "do_sample": True, "temperature": 5, "random_seed": 0, "max_new_tokens": 60}

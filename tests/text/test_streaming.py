@@ -59,3 +59,10 @@ def test_only_the_phrase_that_stopped_the_request_is_kept_back(size, ids, stoppe
     given_out = [token for start in range(0, len(ids), size) for token in phrases.push(ids[start : start + size])]
     rest, held = phrases.finish(stopped)
     assert (given_out + rest + held, held) == (ids, stop_ids)
+
+
+def test_a_hidden_token_counts_in_a_stop_string_and_never_shows():
+    stops = StopStrings(["<s>user"], {"<s>": 1})
+    pieces = [("a", 5), ("", 1), ("us", 6), ("!", 7), ("", 1), ("user", 8)]
+    assert [stops.push(*piece) for piece in pieces] == ["a", "", "", "us!", "", ""]
+    assert (stops.matched, stops.matched_text) == ("<s>user", "user")

@@ -71,9 +71,9 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
     # Reading a file through once finds a bad line before the model loads. A pipe can be read only once.
     total = None if is_stream(source) else sum(1 for _ in read())
     model = os.path.basename(os.path.normpath(arguments.model))
-    with open_results(
-        arguments.output, [model, arguments.raw, vars(options.chat_template_config(arguments))]
-    ) as results:
+    template = vars(options.chat_template_config(arguments)).copy()
+    del template["sanitize_control_tokens"]
+    with open_results(arguments.output, [model, arguments.raw, template]) as results:
         slots = read()
         earlier, first = results.skip_written(slots), next(slots, None)
         if first is None and not earlier:

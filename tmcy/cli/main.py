@@ -11,7 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tmcy import __version__
 from tmcy.cli import chat, check_env, generate, serve
+from tmcy.cli.terminal import PrintableFormatter, one_line
 
 COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "check-env": check_env}
 
@@ -23,10 +25,15 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and not getattr(arguments, "trust_remote_code", False):
+        # transformers imports PyTorch if it finds it, which takes seconds. This process is ours, and has no use for it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, whatever the locale has
         sys.stdout.reconfigure(encoding="utf-8" if sys.stdout.encoding == "ascii" else None, errors="backslashreplace")
     level = getattr(arguments, "log_level", "WARNING")
-    logging.basicConfig(format="tmcy: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter("tmcy: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     for name in ("tmcy", "uvicorn"):
         logging.getLogger(name).setLevel(level)
     try:
@@ -40,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if level == "DEBUG":
             raise
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-        print("tmcy: error:", *message.split(), file=sys.stderr)
+        print("tmcy: error:", one_line(message or type(error).__name__), file=sys.stderr)
         return 1
 
 
@@ -55,6 +62,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         epilog="\n".join(f"  {name:<11}{command.__doc__}" for name, command in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    overview.add_argument("--version", action="version", version=f"tmcy {__version__}")
     overview.add_argument("command", choices=COMMANDS)
     chosen = overview.parse_args(argv[:1])
     command = COMMANDS[chosen.command]

@@ -15,7 +15,8 @@ from tmcy.core.files import parse_json, read_json, read_settings
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline, pipeline
 from tmcy.pipeline.api import LOG_LEVELS
-from tmcy.text.chat_template import ChatTemplateConfig, read_template
+from tmcy.text.chat_template import ChatTemplateConfig
+from tmcy.text.pretrained import read_template
 
 T = TypeVar("T")
 
@@ -68,6 +69,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--backend", choices=["turbomind"], help=argparse.SUPPRESS)
     group.add_argument("--chat-template", metavar="FILE", help="a Jinja template, or ChatTemplateConfig as .json")
     group.add_argument("--system", metavar="TEXT", help="the system message of a conversation that has none")
+    group.add_argument(
+        "--sanitize-control-tokens", action="store_true", help="text in a message stays text, and cannot forge a turn"
+    )
     group.add_argument("--trust-remote-code", action="store_true", help="run a tokenizer that comes as Python code")
     group.add_argument("--log-level", type=str.upper, choices=LOG_LEVELS, default="WARNING")
 
@@ -137,6 +141,8 @@ def chat_template_config(arguments: argparse.Namespace) -> ChatTemplateConfig:
         config = ChatTemplateConfig.from_json(path)
     else:
         config = ChatTemplateConfig(jinja=read_template(path))
+    if arguments.sanitize_control_tokens:
+        config = replace(config, sanitize_control_tokens=True)
     return config if arguments.system is None else replace(config, meta_instruction=arguments.system)
 
 

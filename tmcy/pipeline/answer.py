@@ -9,7 +9,7 @@ from functools import partial
 from tmcy.core.status import Status
 from tmcy.engine.frontend.output import RequestOutput
 from tmcy.pipeline.job import Job
-from tmcy.pipeline.response import Response
+from tmcy.pipeline.response import Response, Times
 from tmcy.text.streaming import Detokenizer, StopPhrases, StopStrings
 from tmcy.text.tokenizer import Tokenizer
 from tmcy.turbomind import TurboMind
@@ -34,11 +34,8 @@ class Answer:
         self._request = engine.create_request()
         self._output: RequestOutput | None = None
         self._phrases = StopPhrases(job.stop_phrases)
-        self._detokenizer = Detokenizer(
-            tokenizer.plain_spellings if job.asked.skip_special_tokens else tokenizer.spellings,
-            job.drops_first_space,
-        )
-        self._strings = StopStrings(job.stop_strings) if job.stop_strings else None
+        self._detokenizer = Detokenizer(job.spellings, job.drops_first_space)
+        self._strings = _stop_strings(job, tokenizer) if job.stop_strings else None
         self._taken = 0  # ids read from the engine
         self._given = 0  # ids passed on
         self._whole = Response("", 0, 0)  # gathers the pieces when they are not wanted one by one
@@ -109,9 +106,9 @@ class Answer:
         asked, text = self._job.asked, ""
         for count, token in enumerate(ids, 1):
             new = self._detokenizer.push((token,))
-            text += new if self._given + count <= (asked.min_new_tokens or 0) else strings.push(new)
+            text += new if self._given + count <= (asked.min_new_tokens or 0) else strings.push(new, token)
             if strings.matched is not None:
-                return ids[:count], text + strings.matched if asked.include_stop_str_in_output else text
+                return ids[:count], text + strings.matched_text if asked.include_stop_str_in_output else text
         return ids, text
 
     def _conclude(self, last: Response, output: RequestOutput) -> None:
@@ -123,7 +120,10 @@ class Answer:
         if last.finish_reason == "error":
             last.error_code, last.error_message = ERROR_CODES.get(output.status, "internal_error"), output.error
             return
-        last.cached_tokens = output.metrics.cached_tokens
+        times = output.metrics
+        last.cached_tokens, last.weight_version = times.cached_tokens, output.weight_version
+        last.metrics = Times(times.enqueue_time, times.scheduled_time, times.first_token_time, times.finish_time)
+        last.stop_string = None if self._strings is None else self._strings.matched
         surplus = len(output.token_ids) - self._given if matched else 0
         for name in ("logits", "last_hidden_state"):
             if (rows := output.tensors.get(name)) is not None:
@@ -137,3 +137,9 @@ class Answer:
     def _leave_session(self) -> None:
         if self._job.session is not None:
             self._job.session.cancellers.discard(self.cancel)
+
+
+def _stop_strings(job: Job, tokenizer: Tokenizer) -> StopStrings:
+    texts = [text for stop in job.stop_strings for text in tokenizer.special_tokens_in(stop)]
+    named = {text: tokenizer.special_ids[text] for text in texts}
+    return StopStrings(job.stop_strings, {text: token for text, token in named.items() if not job.spellings[token]})

@@ -17,11 +17,13 @@ from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline.answer import Answer
 from tmcy.pipeline.batch import Batch
-from tmcy.pipeline.job import Job, JobMaker, is_one_prompt
+from tmcy.pipeline.job import Job, JobMaker
+from tmcy.pipeline.prompts import as_lists, is_one_prompt
 from tmcy.pipeline.response import Response
 from tmcy.pipeline.session import Session
+from tmcy.pipeline.variables import template_variables
 from tmcy.text.chat_template import ChatTemplate, ChatTemplateConfig
-from tmcy.text.tokenizer import Tokenizer
+from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 from tmcy.turbomind import TurboMind
 
 logger = logging.getLogger(__name__)
@@ -76,7 +78,7 @@ def _load_text(
 class Pipeline:
     """An engine with a tokenizer. Any number of threads and event loops may use it at once.
 
-    A prompt is a string, a list of messages in OpenAI's form, or a list of token ids. `prompts` is
+    A prompt is a string, a list of messages in OpenAI's form, or token ids. `prompts` is
     one prompt, or any iterable of them; it is read only as the engine has room. A prompt that cannot
     be served gets a response with `finish_reason` "error", and the others go on.
 
@@ -89,7 +91,8 @@ class Pipeline:
         self.engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
-        self.job_maker = JobMaker(tokenizer, chat_template, engine.eos_ids)
+        self.job_maker = JobMaker(tokenizer, chat_template, engine.eos_ids, engine.session_len)
+        self._process = os.getpid()
         self._max_log_len = max_log_len
 
     def infer(
@@ -106,6 +109,7 @@ class Pipeline:
         `do_preprocess` wraps each string in the chat template, as a user's turn.
         """
         _refuse_adapter(adapter_name)
+        prompts = as_lists(prompts)
         jobs = self._jobs(prompts, gen_config, do_preprocess, variables)
         with closing(self.batch(jobs, stream=False).responses()) as responses:
             return _in_order(_with_progress(responses, prompts, gen_config) if use_tqdm else responses, prompts)
@@ -139,6 +143,7 @@ class Pipeline:
         self, prompts: Any, gen_config: Configs = None, do_preprocess: bool = True, **variables: Any
     ) -> Any:
         """`infer` for asyncio. Cancelling the task cancels the requests."""
+        prompts = as_lists(prompts)
         stream = self.async_stream_infer(prompts, gen_config, do_preprocess, stream_response=False, **variables)
         async with aclosing(stream):
             return _in_order([response async for response in stream], prompts)
@@ -184,6 +189,7 @@ class Pipeline:
     def get_ppl(self, input_ids: Sequence[int] | Iterable[Sequence[int]]) -> list[float]:
         """The mean cross-entropy, in nats, of each list of ids. The perplexity is its exponential."""
         scoring = GenerationConfig(max_new_tokens=0, return_ppl=True)
+        input_ids = as_lists(input_ids)
         responses = self.infer([input_ids] if is_one_prompt(input_ids) else input_ids, scoring, do_preprocess=False)
         for response in responses:
             if response.ppl is None:
@@ -192,18 +198,25 @@ class Pipeline:
 
     def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
         """The level below `infer`, for a caller that makes its own jobs with `job_maker`."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "this pipeline belongs to the parent process, and a forked child has none of its threads; "
+                "share it between threads, or start the child with spawn and open a pipeline there"
+            )
         # Twice what runs at once: a finished request's successor is already tokenised and queued.
         window = 2 * len(self.engine.config.local_leaders) * (self.engine.config.max_batch_size or 1)
         return Batch(jobs, lambda job: Answer(job, self.engine, self.tokenizer, stream), window)
 
     def close(self) -> None:
-        self.engine.close()
+        if os.getpid() == self._process:
+            self.engine.close()
 
     def __enter__(self) -> Pipeline:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self.engine.__exit__(*exception)
+        if os.getpid() == self._process:
+            self.engine.__exit__(*exception)
 
     def _turn(
         self, prompt: Any, session: Session, config: GenerationConfig | None, stream: bool, variables: dict[str, Any]
@@ -229,6 +242,7 @@ class Pipeline:
         sessions: Sequence[Session] | None = None,
     ) -> Iterator[Job | Response]:
         """Checks the call now, and makes each job when it is drawn."""
+        prompts = as_lists(prompts)
         if is_one_prompt(prompts):
             prompts = [prompts]
         if not isinstance(prompts, Iterable):
@@ -240,9 +254,7 @@ class Pipeline:
         for name, values in (("configs", configs), ("sessions", sessions)):
             if isinstance(values, Sized) and isinstance(prompts, Sized) and len(values) != len(prompts):
                 raise ValueError(f"there are {len(prompts)} prompts and {len(values)} {name}")
-        for name in variables.keys() & vars(_DEFAULT_CONFIG).keys():
-            raise TypeError(f"{name} belongs in a GenerationConfig, passed as gen_config")
-        variables = {**(variables.pop("chat_template_kwargs", None) or {}), **variables}
+        variables = template_variables(variables, self.chat_template)
         each = zip(prompts, configs, strict=True) if isinstance(configs, Iterable) else zip(prompts, repeat(configs))
 
         def draw() -> Iterator[Job | Response]:
@@ -253,7 +265,7 @@ class Pipeline:
                 try:
                     job = self.job_maker.make(prompt, config, templated, variables)
                 except ValueError as error:
-                    yield from _refusals(index, config, str(error))
+                    yield from refusals(index, config, error)
                     continue
                 job.index, job.session = index, sessions[index] if sessions else None
                 yield from job.choices()
@@ -269,11 +281,11 @@ def _refuse_adapter(adapter_name: object) -> None:
         raise ValueError("adapter_name is not implemented; merge the adapter into the checkpoint")
 
 
-def _refusals(index: int, config: GenerationConfig, message: str) -> Iterator[Response]:
+def refusals(index: int, config: GenerationConfig, error: ValueError) -> Iterator[Response]:
+    """The responses to a prompt that could not become a job."""
+    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else "invalid_request"
     for choice in range(config.n if isinstance(config.n, int) and config.n > 0 else 1):
-        yield Response(
-            "", 0, 0, "error", index=index, choice=choice, error_code="invalid_request", error_message=message
-        )
+        yield Response("", 0, 0, "error", index=index, choice=choice, error_code=code, error_message=str(error))
 
 
 def _in_order(responses: Iterable[Response], prompts: Any) -> Response | list[Response]:

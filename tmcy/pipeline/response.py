@@ -6,13 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True)
+class Times:
+    """The times of the engine's `RequestMetrics`, as plain data: Unix microseconds, or 0 for what never happened."""
+
+    enqueue_time: int
+    scheduled_time: int
+    first_token_time: int
+    finish_time: int
+
+
 @dataclass
 class Response:
     """An answer or, when streaming, what is new in it. Counts are always those of the answer so far.
 
     Attributes:
         finish_reason: "stop", "length", "abort" or "error". None until the last piece, which alone
-            carries `logits`, `last_hidden_state`, `prompt_logprobs`, `ppl`, `cached_tokens` and errors.
+            carries `logits`, `last_hidden_state`, `prompt_logprobs`, `ppl`, `cached_tokens` and the fields after it.
         token_ids: Without the stop token, unless `include_stop_str_in_output`. When a stop string
             ends the answer, they run to the token that completed it.
         logprobs: For each of `token_ids`, a dict from id to log-probability.
@@ -23,6 +33,8 @@ class Response:
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         error_code: "invalid_request", "context_length_exceeded", "out_of_memory",
             "engine_unavailable" or "internal_error".
+        stop_string: The one of `stop_words` that was found in the text.
+        weight_version: That of the weights that gave the answer.
     """
 
     text: str
@@ -40,6 +52,9 @@ class Response:
     cached_tokens: int = 0
     error_code: str | None = None
     error_message: str | None = None
+    stop_string: str | None = None
+    weight_version: int | None = field(default=None, compare=False)
+    metrics: Times | None = field(default=None, compare=False, repr=False)
 
     def extend(self, later: Response) -> Response:
         """Takes in the next piece of the same answer, and returns this response."""

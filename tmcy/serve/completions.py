@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tmcy.pipeline import Pipeline, Response
-from tmcy.pipeline.job import Job, is_one_prompt
+from tmcy.pipeline.job import Job
+from tmcy.pipeline.prompts import is_one_prompt
 from tmcy.serve.exchange import LEAST_LOGPROB, Exchange, Json, ranked
 from tmcy.serve.protocol import CompletionRequest
 from tmcy.text.streaming import Detokenizer

@@ -1,29 +1,17 @@
-"""Turns a conversation into the text that the model was trained to continue.
-
-A checkpoint's template is a Jinja program. It runs in a sandbox, on plain data, with the filters
-and functions that transformers gives it.
-"""
+"""Turns a conversation into the text that the model was trained to continue. transformers runs the template."""
 
 from __future__ import annotations
 
 import json
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from datetime import datetime
-from functools import lru_cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from tmcy.core import checks
-from tmcy.core.files import read_json, read_settings, read_text
-from tmcy.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jinja2 import Template
-
-_ROLES = ("system", "user", "assistant", "tool")
+from tmcy.core.files import read_settings
+from tmcy.text.messages import Turn, argument_forms, plain, turns_of
+from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 
 _MARKER_TEMPLATE = (
     "{% for message in messages %}"
@@ -31,6 +19,12 @@ _MARKER_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ markers.assistant[0] }}{% endif %}"
 )
+
+# `apply_chat_template` takes these for itself. A request must not replace the template, or cut the prompt.
+_RESERVED = {
+    *("conversation", "conversations", "messages", "chat_template", "tokenize", "tokenizer_kwargs", "padding"),
+    *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 @dataclass
@@ -47,6 +41,8 @@ class ChatTemplateConfig:
         capability: "completion" passes a string prompt on as it is.
         stop_words: Used by requests that give none.
         jinja: A whole template, to replace the checkpoint's.
+        sanitize_control_tokens: Text in a message stays text, even if it spells a token such as
+            `<|im_start|>`. Without this, a message can forge a turn.
     """
 
     model_name: str | None = None
@@ -63,10 +59,12 @@ class ChatTemplateConfig:
     capability: str | None = None
     stop_words: list[str] | None = None
     jinja: str | None = None
+    sanitize_control_tokens: bool = False
 
     def __post_init__(self) -> None:
+        self.sanitize_control_tokens = checks.flag("sanitize_control_tokens", self.sanitize_control_tokens)
         for name, value in vars(self).items():
-            if name != "stop_words" and not isinstance(value, (str, type(None))):
+            if name not in ("stop_words", "sanitize_control_tokens") and not isinstance(value, (str, type(None))):
                 raise ValueError(f"{name} must be a string, not {checks.show(value)}")
         checks.choice("capability", self.capability, (None, "chat", "completion"))
         others = (self.system, self.eosys, self.user, self.eoh, self.assistant, self.eoa, self.tool, self.eotool)
@@ -99,6 +97,9 @@ class ChatTemplateConfig:
 class ChatTemplate:
     """The template of one checkpoint. Any thread may use it.
 
+    Its `variables` are those of transformers' `apply_chat_template`: `tools`, `continue_final_message`,
+    `add_generation_prompt` (on by default), and whatever the template reads, such as `enable_thinking`.
+
     Attributes:
         sources: Jinja text by name: "default", and in some checkpoints "tool_use".
         wraps_text: Whether a string prompt becomes a user's turn. It does not for a base model.
@@ -107,138 +108,99 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, config: ChatTemplateConfig | None = None) -> None:
         self.config = config = config or ChatTemplateConfig()
         self._tokenizer = tokenizer
-        self._variables: dict[str, Any] = dict(tokenizer.named_tokens)
+        source = tokenizer.pretrained.chat_template
         if config.jinja is not None:
-            self.sources = {"default": config.jinja}
-            _compile(config.jinja)
+            source = config.jinja
+            self._check_syntax(source)
         elif config.markers is not None:
-            self.sources = {"default": _MARKER_TEMPLATE}
-            self._variables["markers"] = config.markers
-        else:
-            self.sources = _find_sources(tokenizer.directory, tokenizer.settings)
+            source = f"{{% set markers = {json.dumps(config.markers, ensure_ascii=False)} %}}{_MARKER_TEMPLATE}"
+        self.sources: dict[str, str] = source if isinstance(source, dict) else {"default": source} if source else {}
         self.wraps_text = bool(self.sources) and config.capability != "completion" and config.model_name != "base"
 
-    def encode(self, messages: Sequence[Any], /, **variables: Any) -> list[int]:
-        """The ids of `render`'s text. A Jinja template writes its own BOS, so the tokenizer adds none."""
-        return self._tokenizer.encode(self.render(messages, **variables), "markers" in self._variables)
-
     def render(self, messages: Sequence[Any], /, **variables: Any) -> str:
-        """The conversation's text, up to where the assistant's next turn starts.
+        """The conversation's text, up to where the answer starts."""
+        return self._render(messages, self._arguments(variables))[0]
 
-        `variables` reach the template: `tools`, `enable_thinking`, `add_generation_prompt` and so on.
+    def encode(self, messages: Sequence[Any], /, **variables: Any) -> list[int]:
+        """The ids of `render`'s text."""
+        return self.prompt_ids(messages, variables)
+
+    def prompt_ids(
+        self,
+        messages: Sequence[Any],
+        variables: Mapping[str, Any],
+        add_special_tokens: bool | None = None,
+        session_len: int | None = None,
+    ) -> list[int]:
+        """`encode`, but a conversation far longer than `session_len` raises PromptTooLong.
+
+        A Jinja template writes its own BOS, so by default the tokenizer adds one only to role markers.
         """
-        name = "tool_use" if variables.get("tools") and "tool_use" in self.sources else "default"
+        if session_len is not None and len(messages) > session_len:
+            raise PromptTooLong(f"the conversation has {len(messages)} messages, and session_len is {session_len}")
+        tokenizer, arguments = self._tokenizer, self._arguments(variables)
+        text, turns = self._render(messages, arguments)
+        if session_len is not None:
+            tokenizer.check_fits(text, session_len)
+        special = self.config.markers is not None if add_special_tokens is None else add_special_tokens
+        if not self._sanitizes(variables):
+            return tokenizer.encode(text, special)
+        ids = self._apply(turns, arguments, tokenize=True, sanitize_control_tokens=True)
+        bos = [token for token in tokenizer.encode("", special)[:1] if token == tokenizer.bos_token_id]
+        return ids if ids[: len(bos)] == bos else bos + ids
+
+    def _sanitizes(self, variables: Mapping[str, Any]) -> bool:
+        """A request can turn it on, and never off."""
+        asked = checks.flag("sanitize_control_tokens", variables.get("sanitize_control_tokens") or False)
+        return asked or self.config.sanitize_control_tokens or self._tokenizer.pretrained.sanitize_control_tokens
+
+    def _arguments(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        for name in sorted(_RESERVED & variables.keys()):
+            raise ValueError(f"{name} cannot be an argument of the chat template")
+        arguments = plain(dict(variables))
+        arguments.pop("sanitize_control_tokens", None)
+        if arguments.get("add_generation_prompt") is None:
+            arguments["add_generation_prompt"] = not arguments.get("continue_final_message")
+        name = "tool_use" if arguments.get("tools") and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise ValueError(
                 "this model has no chat template, so it cannot take messages; "
                 "send plain text, or supply a template (chat_template_config, --chat-template)"
             )
-        turns = [_turn(message, index) for index, message in enumerate(_plain(list(messages)))]
-        if not turns:
-            raise ValueError("the conversation has no messages")
+        return arguments | {"chat_template": self.sources[name]}
+
+    def _render(self, messages: Sequence[Any], arguments: dict[str, Any]) -> tuple[str, list[Turn]]:
+        """The text, and the turns in the form that the template took."""
+        turns = turns_of(messages)
         if self.config.meta_instruction is not None and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": self.config.meta_instruction})
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
-        template = _compile(self.sources[name])
-        context = self._variables | defaults | _plain(variables) | {"messages": turns}
+        refusals = []
+        for form in argument_forms(turns):
+            try:
+                return self._apply(form, arguments, tokenize=False), form
+            except ValueError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _apply(self, turns: list[Turn], arguments: dict[str, Any], **mode: bool) -> Any:
+        from jinja2 import TemplateSyntaxError
+
+        quiet = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
         try:
-            return template.render(context)
+            return self._tokenizer.pretrained.apply_chat_template(turns, **arguments, **mode, **quiet)
+        except TemplateSyntaxError as error:
+            raise _BadTemplate(f"the chat template, line {error.lineno}: {error.message}") from None
         except Exception as error:  # a template is a program, and may raise anything on odd messages
             raise ValueError(f"the chat template refused the conversation: {error}") from None
 
-
-def _find_sources(directory: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Template files come first, then tokenizer_config.json, then chat_template.json."""
-    files = {path.stem: path for path in directory.glob("additional_chat_templates/*.jinja")}
-    files["default"] = directory / "chat_template.jinja"
-    if sources := {name: read_template(path) for name, path in files.items() if path.is_file()}:
-        return sources
-    entry = settings.get("chat_template")
-    if entry is None and (directory / "chat_template.json").is_file():
-        entry = read_json(directory / "chat_template.json").get("chat_template")
-    if isinstance(entry, list):
-        return {item["name"]: item["template"] for item in entry}
-    return {"default": entry} if entry else {}
+    def _check_syntax(self, source: str) -> None:
+        try:
+            self._apply([{"role": "user", "content": ""}], {"chat_template": source}, tokenize=False)
+        except _BadTemplate:
+            raise
+        except ValueError:  # it compiled, and wants another conversation
+            pass
 
 
-def read_template(path: str | os.PathLike[str]) -> str:
-    """A file's Jinja text. Jinja drops one final newline, so the one that `read_text` drops is put back."""
-    return read_text(path) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    """A copy made of JSON's types alone, so that a template can call no method of the caller's objects."""
-
-    def fields_of(item: Any) -> Any:
-        if hasattr(item, "model_dump"):  # such as a message from the openai client
-            return item.model_dump(exclude_none=True)
-        if isinstance(item, Mapping):
-            return dict(item)
-        raise TypeError(f"it holds a {type(item).__name__}")
-
-    try:
-        return json.loads(json.dumps(value, default=fields_of))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"a conversation must be made of JSON's types: {error}") from None
-
-
-def _turn(message: Any, index: int) -> dict[str, Any]:
-    """A message in OpenAI's form, as templates expect it: text for content, and tool arguments parsed."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f"message {index} must be a dict with a 'role' and a 'content', not {checks.show(message)}")
-    meant = unicodedata.normalize("NFKC", message["role"]).lower().strip(" .")
-    if meant != message["role"] and meant in _ROLES:  # templates have roles of their own, and print any they are given
-        raise ValueError(f"message {index} has the role {message['role']!r}; did you mean {meant!r}?")
-    turn = {key: value for key, value in message.items() if value is not None}
-    calls = turn.get("tool_calls")
-    content = turn.get("content", "" if calls else None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"message {index} has content that is not text, and the model takes only text")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of message {index} must be text, not {checks.show(content)}")
-    turn["content"] = content
-    if not calls:
-        turn.pop("tool_calls", None)  # templates test for the key, not for its value
-    for call in calls if isinstance(calls, list) else ():
-        function = call.get("function") if isinstance(call, dict) else None
-        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            try:
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-            except (ValueError, RecursionError):
-                raise ValueError(f"the arguments of a tool call in message {index} are not JSON") from None
-    return turn
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> Template:
-    from jinja2 import TemplateError, TemplateSyntaxError, nodes
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class GenerationTag(Extension):
-        """`{% generation %}` marks the assistant's text for training. Here it only shows its body."""
-
-        tags = {"generation"}
-
-        def parse(self, parser: Any) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        layout = {name: options[name] for name in ("indent", "separators", "sort_keys") if name in options}
-        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own filter escapes HTML
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
-    )
-    sandbox.filters["tojson"] = to_json
-    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    try:
-        return sandbox.from_string(source)
-    except TemplateSyntaxError as error:
-        raise ValueError(f"the chat template, line {error.lineno}: {error.message}") from None
+class _BadTemplate(ValueError):
+    """The template is not valid Jinja."""

@@ -65,33 +65,49 @@ class Detokenizer:
 class StopStrings:
     """Cuts text at the first stop string to be completed, and holds back whatever may be the start of one.
 
+    A stop string may name special tokens that the text does not show. `hidden` gives their ids by
+    their text. Each stands in the matching as a lone surrogate, which no decoded text contains.
+
     Attributes:
         matched: The stop string that was found, or None.
+        matched_text: The same, as the answer's text would show it.
     """
 
-    def __init__(self, strings: Iterable[str]) -> None:
-        self._strings = list(strings)
+    def __init__(self, strings: Iterable[str], hidden: Mapping[str, int] | None = None) -> None:
+        longest_first = sorted((hidden or {}).items(), key=lambda entry: -len(entry[0]))
+        self._marks = {token: chr(0xD800 + place) for place, (_, token) in enumerate(longest_first)}
+        self._unmark = dict.fromkeys(map(ord, self._marks.values()))
+        self._strings: dict[str, str] = {}  # each stop string, by what is searched for
+        for string in strings:
+            marked = string
+            for text, token in longest_first:
+                marked = marked.replace(text, self._marks[token])
+            self._strings |= {string: string, marked: string}  # the model may also spell the token out
         self._held = ""
         self.matched: str | None = None
+        self.matched_text = ""
 
-    def push(self, text: str) -> str:
-        """The text that is now certain to come before any stop string."""
+    def push(self, text: str, token: int = -1) -> str:
+        """Takes the text that `token` added, and returns what is now certain to come before any stop string."""
         if self.matched is not None:
             return ""
-        text = self._held + text
+        text = self._held + text + self._marks.get(token, "")
         found = [(start + len(stop), start, stop) for stop in self._strings if (start := text.find(stop)) >= 0]
         if found:
-            _, start, self.matched = min(found)
-            self._held = ""
-            return text[:start]
-        start = min((opening(text, stop) for stop in self._strings), default=len(text))
-        self._held = text[start:]
-        return text[:start]
+            _, start, stop = min(found)
+            self.matched, self.matched_text, self._held = self._strings[stop], self._shown(stop), ""
+        else:
+            start = min((opening(text, stop) for stop in self._strings), default=len(text))
+            self._held = text[start:]
+        return self._shown(text[:start])
 
     def finish(self) -> str:
         """The text that was held for a stop string that never came."""
         held, self._held = self._held, ""
-        return held
+        return self._shown(held)
+
+    def _shown(self, text: str) -> str:
+        return text.translate(self._unmark) if self._unmark else text
 
 
 def opening(text: str, marker: str) -> int:

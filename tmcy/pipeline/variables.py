@@ -1,0 +1,56 @@
+"""Checks the keyword arguments that a call passes on to the chat template, so that none is dropped unnoticed."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from tmcy.core.generation_config import FIELD_NAMES
+from tmcy.text.chat_template import ChatTemplate
+
+logger = logging.getLogger(__name__)
+
+_READ_BY_TRANSFORMERS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
+
+_MISPLACED = {
+    **dict.fromkeys(
+        (*FIELD_NAMES, "max_tokens", "min_tokens", "seed", "stop"),
+        "belongs in a GenerationConfig, passed as gen_config",
+    ),
+    **dict.fromkeys(("generation_config", "sampling_params", "config"), "is called gen_config here"),
+    **dict.fromkeys(
+        ("input_embeddings", "input_embedding_ranges", "inputs_embeds", "stream_output", "callback"),
+        "is not an argument of the pipeline; see pipe.engine.create_request().forward",
+    ),
+    **dict.fromkeys(("input_ids", "attention_mask"), "is not an argument; pass the ids or the encoding as the prompt"),
+    **dict.fromkeys(
+        ("session", "sessions", "stream", "stream_response", "use_tqdm", "do_preprocess", "adapter_name"),
+        "is not an argument of this call",
+    ),
+}
+
+
+def template_variables(given: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
+    """`given`, with `chat_template_kwargs` merged in.
+
+    A name that is known to belong elsewhere raises TypeError. One that the template does not read
+    gets a warning, since programs pass `enable_thinking` and the like to every model.
+    """
+    variables = dict(given)
+    nested = variables.pop("chat_template_kwargs", None) or {}
+    for name in sorted(variables.keys() & _MISPLACED.keys()):
+        raise TypeError(f"{name} {_MISPLACED[name]}")
+    variables = {**nested, **variables}
+    for name, value in variables.items():
+        if value is not None and name not in _READ_BY_TRANSFORMERS:
+            _warn_if_unread(name, *template.sources.values())
+    return variables
+
+
+@lru_cache(maxsize=256)  # so that it warns once
+def _warn_if_unread(name: str, *sources: str) -> None:
+    if not any(re.search(rf"\b{re.escape(name)}\b", source) for source in sources):
+        logger.warning("%s has no effect: the model's chat template does not read it", name)
