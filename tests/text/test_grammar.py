@@ -1,15 +1,23 @@
 import json
+import random
 import re
+import subprocess
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
 
+from tests.text import extreme_grammars
 from tmcy.text.grammar import GrammarCompiler, text_without
 from tmcy.text.tokenizer import Tokenizer
 
 VOCAB, EOS, TOKENS = 512, 2, 400
+REPEATS = {"type": "regex", "regex": "a+"}
 
 SCHEMA = {
     "type": "object",
@@ -139,7 +147,114 @@ def test_a_forbidden_token_fails_only_its_own_matcher(compiler, tokenizer):
 def test_threads_that_want_one_grammar_compile_it_once(tiny_chat, monkeypatch):
     compiler, compiled = GrammarCompiler(tiny_chat.path, VOCAB, [EOS]), []
     compile_grammar = compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda source: compiled.append(source) or compile_grammar(source))
+    monkeypatch.setattr(compiler, "_compile", lambda *source: compiled.append(source) or compile_grammar(*source))
     with ThreadPoolExecutor(8) as pool:
         matchers = list(pool.map(compiler.matcher, [schema_format(SCHEMA)] * 32))
     assert len(compiled) == 1 and len(set(map(id, matchers))) == 32
+
+
+def test_no_grammar_of_an_extreme_shape_ends_the_process(tiny_chat):
+    command = [sys.executable, "-m", extreme_grammars.__name__, tiny_chat.path, VOCAB, EOS, 0, 4000]
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0, run.stdout[-300:] + run.stderr
+    outcomes = [json.loads(line) for line in run.stdout.splitlines()]
+    assert len(outcomes) == 2 * len(extreme_grammars.SHAPES)
+    refused_when_small = {name for name, size, outcome in outcomes if size == 3 and outcome != "answered"}
+    assert refused_when_small == {"deep negation", "cycle of refs", "cycle of allOf", "cycle of terminals"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "complaint"),
+    [
+        ("chain of refs", 1500, "too deep"),
+        ("chain of rules", 5000, "too deep"),
+        ("deep schema", 5000, "nested too deeply"),
+        ("long literal", 2**21, "the limit is 4,194,304"),
+        ("long optional regex", 30_000, "the limit is 5,000"),
+        ("long optional pattern", 30_000, "the limit is 5,000"),
+        ("doubling terminals", 30_000, "more than 40,000 nodes"),
+    ],
+)
+def test_a_grammar_past_a_limit_is_refused_and_the_next_one_compiles(compiler, tokenizer, shape, size, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        compiler.submit(extreme_grammars.SHAPES[shape](size)).result()
+    assert accepts(compiler, {"type": "choice", "choice": [shape]}, tokenizer.encode(shape))
+
+
+@pytest.mark.parametrize("as_enum", [False, True])
+def test_fifty_thousand_choices_work(compiler, tokenizer, as_enum):
+    rng = random.Random(0)
+    choices = ["".join(rng.choices("abcdefghij ", k=rng.randint(4, 30))) for _ in range(50_000)]
+    response_format = schema_format({"enum": choices}) if as_enum else {"type": "choice", "choice": choices}
+    for walk in random_walks(compiler, response_format, count=4):
+        assert (json.loads if as_enum else str)(tokenizer.decode(walk)) in choices
+
+
+def test_cached_and_small_grammars_do_not_wait_for_a_large_one(tiny_chat, monkeypatch):
+    compiler, release = GrammarCompiler(tiny_chat.path, VOCAB, [EOS]), threading.Event()
+    compiler.matcher({"type": "json_object"})
+    compile_grammar = compiler._compile
+    monkeypatch.setattr(
+        compiler, "_compile", lambda text, kind: (kind != "choice" or release.wait()) and compile_grammar(text, kind)
+    )
+    large = [compiler.submit({"type": "choice", "choice": [letter * 70_000]}) for letter in "abcde"]
+    assert compiler.submit({"type": "json_object"}).done()
+    assert compiler.submit({"type": "regex", "regex": "a+"}).result() and not any(future.done() for future in large)
+    compiler.close()
+    release.set()
+    assert all("closed" in str(future.exception()) for future in large)
+
+
+class Held:
+    """Makes the masks of one grammar wait until they are released."""
+
+    def __init__(self, compiler, monkeypatch, matcher):
+        self.release, filler = threading.Event(), compiler._load().filler
+        compute = filler._compute
+
+        def held(executor, matchers, tokens):
+            if any(other.grammar is matcher.grammar for other in matchers):
+                self.release.wait()
+            return compute(executor, matchers, tokens)
+
+        monkeypatch.setattr(filler, "_compute", held)
+
+
+def test_a_late_mask_delays_only_its_own_request(compiler, tokenizer, monkeypatch):
+    slow, quick = compiler.matcher({"type": "grammar", "grammar": 'start: "ab"'}), compiler.matcher(REPEATS)
+    held, masks, [a], [b] = Held(compiler, monkeypatch, slow), np.zeros((3, 16), np.int32), *map(tokenizer.encode, "ab")
+    assert compiler.fill_masks([slow, quick], [a, -1], [2, 0], masks, timeout=0.5) == ({}, {0})
+    assert compiler.fill_masks([slow, quick], [-1, a], [2, 0], masks, timeout=1e6) == ({}, {0})  # does not wait
+    held.release.set()
+    slow.pending[0].result()
+    assert a in allowed(masks[0]) and not masks[1:].any()
+    assert compiler.fill_masks([quick, slow], [a, -1], [0, 1], masks, timeout=1e6) == ({}, set())
+    assert allowed(masks[1]).tolist() == [b]
+
+    held.release.clear()  # it is now known to be slow, so its next mask is not waited for either
+    assert compiler.fill_masks([quick, slow], [a, b], [0, 1], masks, timeout=1e6) == ({}, {1})
+    threading.Timer(0.05, held.release.set).start()
+    assert compiler.fill_masks([slow], [-1], [1], masks, timeout=1e6) == ({}, set())  # unless it is alone
+    assert allowed(masks[1]).tolist() == [EOS]
+
+
+def test_a_grammar_that_held_up_the_shared_batch_leaves_it(tiny_chat, monkeypatch):
+    compiler, masks = GrammarCompiler(tiny_chat.path, VOCAB, [EOS]), np.zeros((2, 16), np.int32)
+    matchers = [compiler.matcher({"type": "json_object"}), compiler.matcher(REPEATS)]
+    held = Held(compiler, monkeypatch, matchers[0])
+    assert compiler.fill_masks(matchers, [-1, -1], [0, 1], masks, timeout=0.01) == ({}, {0, 1})
+    time.sleep(0.05)
+    held.release.set()
+    assert compiler.fill_masks(matchers, [-1, -1], [0, 1], masks, timeout=1e6) == ({}, set())
+    held.release.clear()
+    assert compiler.fill_masks(matchers, [-1, -1], [0, 1], masks, timeout=0.5) == ({}, {0})
+    held.release.set()
+
+
+def test_masks_with_a_timeout_equal_those_without(compiler, tokenizer):
+    formats = [REPEATS, {"type": "json_object"}, {"type": "grammar", "grammar": 'start: "a"+'}, REPEATS]
+    tokens, rows = [token for text in "a{az" for token in tokenizer.encode(text)], [3, 0, 2, 1]
+    expected, masks = np.zeros((2, 4, 16), np.int32)
+    failures = compiler.advance_and_fill(list(map(compiler.matcher, formats)), tokens, rows, expected)
+    assert compiler.fill_masks(list(map(compiler.matcher, formats)), tokens, rows, masks, 1e6) == (failures, set())
+    assert list(failures) == [3] and (masks == expected).all()
