@@ -125,11 +125,11 @@ def test_tensors_outside_the_model_are_reported_and_skipped(cpu, tiny, tmp_path,
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-1], "is truncated: it has"),
+        (lambda data: data[:-1], "is truncated"),
         (lambda data: data[:100], "is truncated"),
         (lambda data: b"", "is truncated"),
         (lambda data: data[:8] + b"?" + data[9:], "has a damaged header"),
-        (lambda data: data.replace(b'"F16"', b'"F32"', 1), "has a damaged header: the offsets of"),
+        (lambda data: data.replace(b'"F16"', b'"F32"', 1), "has a damaged header"),
         (lambda data: b"<!DOCTYPE html>", "is not a safetensors file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     ],

@@ -1,9 +1,11 @@
+import json
+import shutil
 import socket
 
 import pytest
 
 from tests.pipeline.support import open_pipeline
-from tmcy import GenerationConfig
+from tmcy import GenerationConfig, __version__
 from tmcy.cli import check_env, requirements
 
 
@@ -95,3 +97,28 @@ def test_check_env_matches_cupy_to_the_driver(tmcy, monkeypatch, cuda, installed
 def test_check_env_runs_a_model_on_the_gpu(tmcy):
     status, out, _ = tmcy("check-env")
     assert status == 0 and "gpu       ok" in out
+
+
+def test_the_version_is_printed(tmcy):
+    assert tmcy("--version")[:2] == (0, f"tmcy {__version__}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("tokenizer_config.json", {"eos_token": 5}, "eos_token"),
+        ("tokenizer_config.json", {"eos_token": ["a"]}, "eos_token"),
+        ("tokenizer_config.json", {"added_tokens_decoder": 5}, "tokenizer"),
+        (
+            "tokenizer_config.json",
+            {"chat_template": "{{ raise_exception('\x1b[2J\x9b\u202e') }}"},
+            r"\x1b[2J\x9b\u202e",
+        ),
+        ("config.json", {"architectures": ["\x1b]0;title\x07"], "model_type": "\x1b[2J"}, "config.json"),
+    ],
+)
+def test_a_hostile_checkpoint_gets_one_printable_line(tmcy, model, tmp_path, name, change, complaint):
+    copy = shutil.copytree(model[0], tmp_path / "model")
+    (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | change))
+    status, _, err = tmcy("generate", copy, *model[1:], "hi")
+    assert status == 1 and complaint in err and err.removesuffix("\n").isprintable()

@@ -1,18 +1,19 @@
 """Finds tensors in safetensors files without reading them, so that a device can fetch the bytes itself.
 
-A file is a little-endian 64-bit length, a JSON header of that length, and then the tensors.
+The safetensors library validates each file and describes its tensors.
 """
 
 from __future__ import annotations
 
-import json
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from ml_dtypes import bfloat16
+from safetensors import SafetensorError, safe_open
 
 from tmcy.checkpoint.fields import CheckpointError, Fields, read_json
 
@@ -25,7 +26,10 @@ FLOAT_DTYPES: dict[str, np.dtype] = {
 DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {"I32": np.dtype(np.int32), "F8_E4M3": np.dtype(np.uint8)}
 """The dtypes that tensors may have, by their names in a header. FP8 is handled as its bits."""
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_FAULTS = {  # by the words of the library's error
+    "header too small|invalid header length|not fully covered": "is truncated, or has bytes after its last tensor",
+    "header too large": "is not a safetensors file",
+}
 
 
 @dataclass
@@ -64,11 +68,11 @@ class StoredTensor:
         return self.file.content[self.offset : self.offset + self.nbytes]
 
 
-def stored_tensors(directory: Path) -> dict[str, StoredTensor]:
-    """Every tensor of a checkpoint, by name."""
+def stored_tensors(source: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint's directory, or of one safetensors file, by name."""
     tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(directory):
-        for name, tensor in _read_header(path).items():
+    for path in [source] if source.is_file() else _weight_files(source):
+        for name, tensor in _describe(path).items():
             if name in tensors:
                 raise CheckpointError(f"{name} is in both {tensors[name].path} and {path}")
             tensors[name] = tensor
@@ -93,38 +97,30 @@ def _weight_files(directory: Path) -> list[Path]:
     raise CheckpointError(f"{directory} holds no safetensors files; {advice}")
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _describe(path: Path) -> dict[str, StoredTensor]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            if prefix == b"version ":
+        with path.open("rb") as stream:
+            if stream.read(8) == b"version ":
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-            if length > _MAX_HEADER_BYTES:
-                raise CheckpointError(f"{path} is not a safetensors file")
-            if 8 + length > size:
-                raise CheckpointError(f"{path} is truncated: it ends within its header, after {size:,} bytes")
-            header = file.read(length)
+        with safe_open(path, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        fault = next(
+            (fault for words, fault in _FAULTS.items() if re.search(words, str(error))), "has a damaged header"
+        )
+        raise CheckpointError(f"{path} {fault} ({error})") from None
 
-    try:
-        entries = json.loads(header)
-        entries.pop("__metadata__", None)
-        owner = _File(path)
-        tensors = {name: _tensor(name, entry, owner, 8 + length) for name, entry in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"{path} has a damaged header: {error}") from None
-    end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
-    if end > size:
-        raise CheckpointError(f"{path} is truncated: it has {size:,} of {end:,} bytes")
+    # The library gives no offsets, but it has checked that the tensors follow each other to the end of the file.
+    sizes = {name: math.prod(each.get_shape()) * _bits(each.get_dtype()) // 8 for name, each in slices.items()}
+    file, offset, tensors = _File(path), path.stat().st_size - sum(sizes.values()), {}
+    for name, each in slices.items():
+        tensors[name] = StoredTensor(file, offset, sizes[name], each.get_dtype(), tuple(each.get_shape()))
+        offset += sizes[name]
     return tensors
 
 
-def _tensor(name: str, entry: dict, file: _File, data_start: int) -> StoredTensor:
-    begin, end = map(int, entry["data_offsets"])
-    tensor = StoredTensor(file, data_start + begin, end - begin, str(entry["dtype"]), tuple(map(int, entry["shape"])))
-    if begin < 0 or tensor.format in DTYPES and tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:
-        raise ValueError(f"the offsets of {name} do not fit its shape")
-    return tensor
+def _bits(dtype: str) -> int:
+    """The first number in a dtype's name, as in BF16 or F8_E4M3. BOOL has none."""
+    return int(number[0]) if (number := re.search(r"\d+", dtype)) else 8

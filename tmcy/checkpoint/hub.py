@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from tmcy.checkpoint.fields import CheckpointError
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]  # not the copies in other layouts that some repositories carry
+_WEIGHT_FILES_OF_ANY_NAME = ["*.safetensors"]
+# Were one of these missing, nothing would fail, but the answers would change.
+_SETTINGS_FILES = ["config*.json", "generation_config.json", "tokenizer_config.json", "*.jinja", "quant*.json"]
+_SETTINGS_FILES += ["modules.json", "*/config.json"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "runs/*"]
 
 
@@ -36,7 +41,21 @@ def locate(
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise CheckpointError(f"there is no directory {os.fspath(model)!r}, and that is not a Hugging Face model id")
 
+    patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else []) + (["*.py"] if code else [])
+    cache_dir = None if download_dir is None else Path(download_dir).expanduser()
+    try:
+        snapshot = _fetch(model, revision, cache_dir, patterns)
+        if weights and not any(snapshot.glob(_WEIGHT_FILES[0])):
+            snapshot = _fetch(model, revision, cache_dir, _WEIGHT_FILES_OF_ANY_NAME)
+    except Exception as error:  # the hub's errors and its HTTP client's share no other base
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"{model!r} is not a directory, and fetching it from the hub failed: {reason}") from error
+    return snapshot
+
+
+def _fetch(model: str, revision: str | None, cache_dir: Path | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils import tqdm
 
     class LateBar(tqdm):
@@ -45,16 +64,17 @@ def locate(
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 1.5})
 
+    download = partial(
+        snapshot_download,
+        model,
+        revision=revision,
+        cache_dir=cache_dir,
+        ignore_patterns=_OTHER_FORMATS,
+        tqdm_class=LateBar,
+    )
     try:
-        snapshot = snapshot_download(
-            model,
-            revision=revision,
-            cache_dir=None if download_dir is None else Path(download_dir).expanduser(),
-            allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else []) + (["*.py"] if code else []),
-            ignore_patterns=_OTHER_FORMATS,
-            tqdm_class=LateBar,
-        )
-    except Exception as error:  # the hub's errors and its HTTP client's share no other base
-        reason = " ".join(str(error).split())
-        raise CheckpointError(f"{model!r} is not a directory, and fetching it from the hub failed: {reason}") from error
-    return Path(snapshot)
+        return Path(download(allow_patterns=patterns))
+    except LocalEntryNotFoundError:
+        # The hub is out of reach, and the cache lacks some file. If it is a vocabulary or weights
+        # that we need, their reader will name it.
+        return Path(download(allow_patterns=_SETTINGS_FILES))

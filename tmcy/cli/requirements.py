@@ -8,7 +8,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 MODULES = {
-    "": ("numpy", "ml_dtypes", "tokenizers", "jinja2", "llguidance", "huggingface_hub", "transformers", "tqdm"),
+    "": ("numpy", "ml_dtypes", "safetensors", "transformers", "jinja2", "llguidance", "huggingface_hub", "tqdm"),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
 }
 

@@ -1,4 +1,4 @@
-"""Reads text and JSON as people save them: UTF-8, UTF-16 or UTF-32, with any line endings.
+"""Reads text and JSON in UTF-8, or UTF-16 or UTF-32 with a byte order mark, with any line endings.
 
 Whatever cannot be read raises ValueError, naming the file and the line.
 """
@@ -19,7 +19,7 @@ _UNDECODED = re.compile("[\ud800-\udfff\0]")  # what the error handlers below le
 
 def lines_of(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
     """Each line's number and text, without its ending. It reads no further than it is asked."""
-    encoding = json.detect_encoding(stream.peek(4)[:4])  # by byte order mark, else by where the zeros fall
+    encoding = json.detect_encoding(stream.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     text = io.TextIOWrapper(stream, encoding, errors)
     number = 0
