@@ -22,7 +22,7 @@ import cupy
 import ml_dtypes
 import numpy as np
 
-from tmcy.backend.attention import Attention, AttentionShape
+from tmcy.backend.attention import AttentionShape
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.products import layer_matrices

@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tmcy.backend.attention import Attention
+from tmcy.backend.attention import AttentionParams
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.encoding import Encoding
 from tmcy.backend.gpu.tiling import COSTS, HOPPER_TOKEN_TILES, Costs, Product, Tiling, candidates, estimate
@@ -65,7 +65,7 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
         return [*map(linear, sizes), Experts(router, gate_up, down, renormalize=True)]
 
     attention_ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=256)
-    sizes, attention = layer_matrices(shape), Attention(shape.head_dim**-0.5)
+    sizes, attention = layer_matrices(shape), AttentionParams(shape.head_dim**-0.5)
     layers = [weights_of_a_layer() for _ in range(3 if shape.experts or shape.hidden > 2048 else 6)]  # more than L2
     norm, rotary = Norm(bench.normal(shape.hidden), 1e-5), bench.normal(256, shape.head_dim, dtype=np.float32)
     buffers = [bench.normal(256, width) for width in (shape.hidden, sizes[0][0], sizes[1][1], shape.intermediate or 64)]

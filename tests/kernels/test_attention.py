@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.attention import Attention, AttentionShape, HeadNorms, QkvLayout, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, QkvLayout, Rope
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, StepPlan
 
 pytestmark = pytest.mark.gpu
@@ -74,41 +74,41 @@ def check(
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 128), (9, 3, 64), (16, 1, 128), (2, 2, 64)])
 def test_prefill_and_decode_in_mixed_steps(rig, heads, kv_heads, head_dim):
-    check(rig, EDGES, Attention(head_dim**-0.5), heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    check(rig, EDGES, AttentionParams(head_dim**-0.5), heads=heads, kv_heads=kv_heads, head_dim=head_dim)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("splits", [2, 11])
 def test_split_decode_with_shares_that_may_be_empty(rig, splits, head_dim):
-    check(rig, EDGES, Attention(0.1), heads=14, kv_heads=2, head_dim=head_dim, splits=splits)
+    check(rig, EDGES, AttentionParams(0.1), heads=14, kv_heads=2, head_dim=head_dim, splits=splits)
 
 
 @pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (64, 128), (100, 64), (300, 128)])
 def test_sliding_window(rig, window, head_dim):
-    check(rig, EDGES, Attention(0.1, window), heads=2, kv_heads=1, head_dim=head_dim, splits=2)
+    check(rig, EDGES, AttentionParams(0.1, window), heads=2, kv_heads=1, head_dim=head_dim, splits=2)
 
 
 @pytest.mark.parametrize(("head_dim", "layout"), [(128, QkvLayout.QKV), (64, QkvLayout.INTERLEAVED)])
 def test_head_norms_and_head_order(rig, head_dim, layout):
     norms = HeadNorms(1e-6, *rig.normal(2, head_dim, mean=1, std=0.2))
-    attention = Attention(head_dim**-0.5, 0, norms)
+    attention = AttentionParams(head_dim**-0.5, 0, norms)
     check(rig, EDGES, attention, heads=6, kv_heads=2, head_dim=head_dim, layout=layout)
 
 
 @pytest.mark.parametrize("kv_bits", [8, 4])
 @pytest.mark.parametrize(("head_dim", "window"), [(128, 0), (64, 100)])
 def test_quantised_cache(rig, head_dim, window, kv_bits):
-    attention = Attention(head_dim**-0.5, window)
+    attention = AttentionParams(head_dim**-0.5, window)
     check(rig, EDGES, attention, heads=4, kv_heads=2, head_dim=head_dim, splits=2, kv_bits=kv_bits)
 
 
 def test_more_prefill_jobs_than_multiprocessors(rig):
-    check(rig, [(1100, 1), (900, 1)], Attention(0.125), heads=24, kv_heads=4, head_dim=64)
+    check(rig, [(1100, 1), (900, 1)], AttentionParams(0.125), heads=24, kv_heads=4, head_dim=64)
 
 
 def test_blocks_beyond_two_to_the_31_elements(untyped_rig):
     skipped = 2**31 // (2 * BLOCK_TOKENS * 128) + 5
-    check(untyped_rig, EDGES[3:5], Attention(0.1), heads=2, kv_heads=1, head_dim=128, skipped_blocks=skipped)
+    check(untyped_rig, EDGES[3:5], AttentionParams(0.1), heads=2, kv_heads=1, head_dim=128, skipped_blocks=skipped)
 
 
 @pytest.mark.parametrize(("dynamic_factor", "last", "tolerance"), [(0.0, 131071, 1e-6), (2.0, 300, 1e-4)])

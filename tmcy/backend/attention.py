@@ -135,7 +135,7 @@ class ProjectionNorms:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionParams:
     """One layer's settings and weights.
 
     Attributes:
@@ -170,7 +170,7 @@ class AttentionOps(Protocol):
         """Norm the queries and keys in place. `squares` is from `sum_squares`, added up over the ranks."""
 
     def attend(
-        self, qkv: Array, attention: Attention, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
+        self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
         """Head norms, RoPE, cache write, causal attention and gates, into `out` [tokens, heads × head_dim].
 

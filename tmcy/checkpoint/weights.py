@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tmcy.backend.attention import Attention, AttentionShape, HeadNorms, QkvLayout, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, QkvLayout, Rope
 from tmcy.backend.interface import Arena, Device, Experts, Linear, Norm
 from tmcy.backend.layouts import Array
 from tmcy.checkpoint.config import ModelConfig
@@ -27,7 +27,7 @@ class LayerWeights:
 
     attention_norm: Norm
     qkv: Linear
-    attention: Attention
+    attention: AttentionParams
     output: Linear
     ffn_norm: Norm
     gate_up: Linear
@@ -188,7 +188,7 @@ class ModelWeights:
         return LayerWeights(
             attention_norm=self._norm(f"{i}.attention_norm"),
             qkv=self._linear(f"{i}.qkv"),
-            attention=Attention(
+            attention=AttentionParams(
                 scale=self.config.shape.head_dim**-0.5,
                 window=self.config.windows[i],
                 norms=self._head_norms(i) if architecture.qk_norm else None,

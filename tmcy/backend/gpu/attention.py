@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tmcy.backend.attention import Attention, AttentionShape, ProjectionNorms, QkvLayout, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, ProjectionNorms, QkvLayout, Rope
 from tmcy.backend.gpu.compiler import Target, Variant
 from tmcy.backend.gpu.tensor_map import token_map
 from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
@@ -104,7 +104,7 @@ class CudaAttentionOps:
         _refuse(norm=True)
 
     def attend(
-        self, qkv: Array, attention: Attention, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
+        self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
         norms = attention.norms
         _refuse(

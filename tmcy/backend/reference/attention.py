@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tmcy.backend.attention import Attention, AttentionShape, HeadNorms, ProjectionNorms, QkvLayout, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, ProjectionNorms, QkvLayout, Rope
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
 from tmcy.backend.reference.quantization import round_cells
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
@@ -87,7 +87,7 @@ class ReferenceAttentionOps(Queueing):
 
     @queued
     def attend(
-        self, qkv: Array, attention: Attention, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
+        self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
         shape, heads = self._shape, self._heads(qkv)
         if (rotary is None) != (shape.rotary_dim == 0):
