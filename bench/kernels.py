@@ -22,7 +22,7 @@ import cupy
 import ml_dtypes
 import numpy as np
 
-from tmcy.backend.attention import AttentionShape
+from tmcy.backend.attention import AttentionParams, AttentionShape
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.products import layer_matrices
@@ -185,7 +185,7 @@ def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefil
     )
     bench.device.copy(np.tile(np.array([0.6, 0.8]), (tokens, shape.head_dim // 2)), out=rotary)
     settings, caches = (
-        Attention(shape.head_dim**-0.5),
+        AttentionParams(shape.head_dim**-0.5),
         [bench.normal(*cache_shape).view(np.uint8) for _ in copies(cache_bytes)],
     )
     flops = 2 * rows * length**2 * shape.heads * shape.head_dim

@@ -131,7 +131,7 @@ class ReferenceAttentionOps(Queueing):
         keys = _rotate(keys, rotary, self._shape.rotary_dim)
         return round_cells(np.stack([keys, values], axis=2), self._shape.kv_bits)
 
-    def _attention(self, queries: np.ndarray, cells: np.ndarray, run: _Run, attention: Attention) -> np.ndarray:
+    def _attention(self, queries: np.ndarray, cells: np.ndarray, run: _Run, attention: AttentionParams) -> np.ndarray:
         """softmax(scale · q kᵀ) v over the positions that each query may see: [tokens, heads, head_dim]."""
         count, kv_heads, head_dim = len(queries), self._shape.kv_heads, self._shape.head_dim
         first = max(0, run.positions[0] - attention.window + 1) if attention.window else 0
