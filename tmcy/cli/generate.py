@@ -3,38 +3,44 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import chain, tee
+from itertools import chain
 
 from tmcy.cli import options
-from tmcy.cli.prompt_file import is_stream, read_items
+from tmcy.cli.digests import Run
+from tmcy.cli.prompt_files import FORMATS, is_stream, read_items
 from tmcy.cli.results_file import Slot, open_results, slots_of
+from tmcy.cli.terminal import one_line
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline, Response
-from tmcy.pipeline.job import config_of_choice
+from tmcy.pipeline.job import Job, config_of_choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="the answer streams to standard output")
-    parser.add_argument("-i", "--input", metavar="FILE", help="one prompt to a line; - is standard input")
-    parser.add_argument("--format", choices=["text", "jsonl"], help="of the input (default: by the file's name)")
+    add_input_arguments(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="JSON Lines; an unfinished file is continued")
     parser.add_argument("-n", type=int, metavar="N", help="answers for each prompt of the input")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     options.add_generation_arguments(parser)
 
 
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-i", "--input", metavar="FILE", help="text, JSON Lines, JSON, CSV or TSV; - is standard input")
+    parser.add_argument("--format", choices=FORMATS, help="of the input (default: by the file's name)")
+    parser.add_argument("--column", metavar="NAME", help="the input's column or key that holds the prompt")
+
+
 def run(arguments: argparse.Namespace) -> int:
     if (arguments.prompt is None) == (arguments.input is None):
         raise ValueError("give either a PROMPT or --input FILE")
     config = options.generation_config(arguments)
-    if arguments.input is None and (config.n > 1 or arguments.output is not None or arguments.format is not None):
-        raise ValueError("-n, --output and --format go with --input, not with a PROMPT")
+    if arguments.input is None and (config.n > 1 or arguments.output or arguments.format or arguments.column):
+        raise ValueError("-n, --output, --format and --column go with --input, not with a PROMPT")
     with options.model_opener(arguments, one_reader=True) as opened:
         if arguments.input is not None:
             _answer_file(arguments, config, opened)
@@ -66,16 +72,14 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
     source = arguments.input
 
     def read() -> Iterator[Slot]:
-        return slots_of(read_items(source, arguments.format, config))
+        return slots_of(read_items(source, arguments.format, config, arguments.column))
 
     # Reading a file through once finds a bad line before the model loads. A pipe can be read only once.
     total = None if is_stream(source) else sum(1 for _ in read())
-    model = os.path.basename(os.path.normpath(arguments.model))
-    template = vars(options.chat_template_config(arguments)).copy()
-    del template["sanitize_control_tokens"]
-    with open_results(arguments.output, [model, arguments.raw, template]) as results:
+    engine, template = options.engine_config(arguments), options.chat_template_config(arguments)
+    with open_results(arguments.output, Run(arguments.model, engine, template, arguments.raw)) as results:
         slots = read()
-        earlier, first = results.skip_written(slots), next(slots, None)
+        earlier, first = results.skip_written(slots)
         if first is None and not earlier:
             raise ValueError(f"{source} holds no prompts")
         answers = [] if first is None else _in_input_order(opened(), chain([first], slots), not arguments.raw)
@@ -87,7 +91,7 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
                 written += 1
                 if response.error_message is not None:
                     failed += 1
-                    tqdm.write(f"tmcy: line {slot[0].line}: {response.error_message}", sys.stderr)
+                    tqdm.write(f"tmcy: {slot[0].place}: {one_line(response.error_message)}", sys.stderr)
         except KeyboardInterrupt:
             if arguments.output:
                 print("tmcy: interrupted; run the same command again to continue", file=sys.stderr)
@@ -98,17 +102,15 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
 def _in_input_order(pipe: Pipeline, slots: Iterator[Slot], templated: bool) -> Iterator[tuple[Slot, Response]]:
     owed: deque[Slot] = deque()
 
-    def noted() -> Iterator[Slot]:
-        for slot in slots:
-            owed.append(slot)
-            yield slot
+    def jobs() -> Iterator[Job | Response]:
+        for index, (item, choice) in enumerate(slots):
+            owed.append((item, choice))
+            config = config_of_choice(item.config, choice)
+            yield from pipe.jobs(index, item.prompt, config, templated and not item.raw, item.arguments)
 
-    for_prompts, for_configs = tee(noted())
-    prompts = (item.prompt for item, _ in for_prompts)
-    configs = (config_of_choice(item.config, choice) for item, choice in for_configs)
     early: dict[int, Response] = {}
     turn = 0
-    with closing(pipe.stream_infer(prompts, None, configs, templated, stream_response=False)) as responses:
+    with closing(pipe.batch(jobs(), stream=False).responses()) as responses:
         for response in responses:
             if response.finish_reason == "error" and pipe.engine.failure is not None:
                 raise RuntimeError(f"the engine failed: {pipe.engine.failure}")  # unwritten, so a new run retries it

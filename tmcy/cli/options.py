@@ -96,7 +96,7 @@ def model_opener(arguments: argparse.Namespace, *, one_reader: bool) -> Iterator
     The nodes of a job must load together, so with several it is loaded at once. A dummy node goes no
     further: it computes until its leader closes, and exits. `one_reader` refuses several leading nodes.
     """
-    config, template = _engine_config(arguments), chat_template_config(arguments)
+    config, template = engine_config(arguments), chat_template_config(arguments)
     if one_reader and config.nnodes > 1 and config.dp > 1:
         raise ValueError("with --dp over several nodes, each would answer the same input; use serve, or Ray")
     with ExitStack() as stack:
@@ -146,7 +146,7 @@ def chat_template_config(arguments: argparse.Namespace) -> ChatTemplateConfig:
     return config if arguments.system is None else replace(config, meta_instruction=arguments.system)
 
 
-def _engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
+def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     flags = _given(
         arguments,
         *_ENGINE_FLAGS,

@@ -26,7 +26,8 @@ def lines_of(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
     try:
         for number, line in enumerate(text, 1):
             if _UNDECODED.search(line):
-                raise ValueError(f"{name}, line {number}: this is not {_label(encoding)} text; save the file as UTF-8")
+                what = "has a NUL character, so it is not" if "\0" in line else "is not"
+                raise ValueError(f"{name}, line {number}: this {what} {_label(encoding)} text; save the file as UTF-8")
             # Joined files have a byte order mark further down, and DOS ends a file with Ctrl-Z.
             yield number, line.removeprefix("\ufeff").rstrip("\n\x1a")
     except UnicodeError:

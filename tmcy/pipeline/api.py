@@ -21,7 +21,7 @@ from tmcy.pipeline.job import Job, JobMaker
 from tmcy.pipeline.prompts import as_lists, is_one_prompt
 from tmcy.pipeline.response import Response
 from tmcy.pipeline.session import Session
-from tmcy.pipeline.variables import template_variables
+from tmcy.pipeline.variables import check_keywords, template_variables
 from tmcy.text.chat_template import ChatTemplate, ChatTemplateConfig
 from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 from tmcy.turbomind import TurboMind
@@ -196,8 +196,27 @@ class Pipeline:
                 raise ValueError(f"cannot score input {response.index}: {response.error_message or 'it was aborted'}")
         return [response.ppl for response in responses]
 
+    def jobs(
+        self,
+        index: int,
+        prompt: Any,
+        config: GenerationConfig,
+        templated: bool,
+        arguments: Mapping[str, Any],
+        session: Session | None = None,
+    ) -> Iterator[Job | Response]:
+        """For `batch`: a job for each of one prompt's answers or, if it cannot be served, an error response."""
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("prompt %d: %s", index, repr(prompt)[: self._max_log_len])
+        try:
+            job = self.job_maker.make(prompt, config, templated, template_variables(arguments, self.chat_template))
+        except ValueError as error:
+            return _refusals(index, config, error)
+        job.index, job.session = index, session
+        return job.choices()
+
     def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
-        """The level below `infer`, for a caller that makes its own jobs with `job_maker`."""
+        """The level below `infer`, for a caller that makes its own jobs, with `jobs` or `job_maker`."""
         if os.getpid() != self._process:
             raise RuntimeError(
                 "this pipeline belongs to the parent process, and a forked child has none of its threads; "
@@ -254,21 +273,13 @@ class Pipeline:
         for name, values in (("configs", configs), ("sessions", sessions)):
             if isinstance(values, Sized) and isinstance(prompts, Sized) and len(values) != len(prompts):
                 raise ValueError(f"there are {len(prompts)} prompts and {len(values)} {name}")
-        variables = template_variables(variables, self.chat_template)
+        check_keywords(variables)
         each = zip(prompts, configs, strict=True) if isinstance(configs, Iterable) else zip(prompts, repeat(configs))
 
         def draw() -> Iterator[Job | Response]:
             for index, (prompt, config) in enumerate(each):
-                if logger.isEnabledFor(logging.INFO):
-                    logger.info("prompt %d: %s", index, repr(prompt)[: self._max_log_len])
-                config = config or _DEFAULT_CONFIG
-                try:
-                    job = self.job_maker.make(prompt, config, templated, variables)
-                except ValueError as error:
-                    yield from refusals(index, config, error)
-                    continue
-                job.index, job.session = index, sessions[index] if sessions else None
-                yield from job.choices()
+                session = sessions[index] if sessions else None
+                yield from self.jobs(index, prompt, config or _DEFAULT_CONFIG, templated, variables, session)
 
         return draw()
 
@@ -281,7 +292,7 @@ def _refuse_adapter(adapter_name: object) -> None:
         raise ValueError("adapter_name is not implemented; merge the adapter into the checkpoint")
 
 
-def refusals(index: int, config: GenerationConfig, error: ValueError) -> Iterator[Response]:
+def _refusals(index: int, config: GenerationConfig, error: ValueError) -> Iterator[Response]:
     """The responses to a prompt that could not become a job."""
     code = "context_length_exceeded" if isinstance(error, PromptTooLong) else "invalid_request"
     for choice in range(config.n if isinstance(config.n, int) and config.n > 0 else 1):

@@ -33,17 +33,19 @@ _MISPLACED = {
 }
 
 
+def check_keywords(given: Mapping[str, Any]) -> None:
+    """Raises TypeError for a name that is known to belong elsewhere."""
+    for name in sorted(given.keys() & _MISPLACED.keys()):
+        raise TypeError(f"{name} {_MISPLACED[name]}")
+
+
 def template_variables(given: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
     """`given`, with `chat_template_kwargs` merged in.
 
-    A name that is known to belong elsewhere raises TypeError. One that the template does not read
-    gets a warning, since programs pass `enable_thinking` and the like to every model.
+    One that the template does not read gets only a warning, since programs pass `enable_thinking` to every model.
     """
     variables = dict(given)
-    nested = variables.pop("chat_template_kwargs", None) or {}
-    for name in sorted(variables.keys() & _MISPLACED.keys()):
-        raise TypeError(f"{name} {_MISPLACED[name]}")
-    variables = {**nested, **variables}
+    variables = {**(variables.pop("chat_template_kwargs", None) or {}), **variables}
     for name, value in variables.items():
         if value is not None and name not in _READ_BY_TRANSFORMERS:
             _warn_if_unread(name, *template.sources.values())
