@@ -1,206 +1,203 @@
-// Attention for sequences that have one new token: out = softmax(q Kᵀ × scale) V, with the new
-// token's Q/K norm, RoPE and cache write. The cost is reading the cache.
+// Attention for sequences that have up to MAX_TOKENS new tokens: out = softmax(q Kᵀ × scale) V, with
+// the new tokens' norms, RoPE and cache write. The cost is reading the cache.
 //
-// Grid: (KV heads, work items). An item is an even share of a sequence's blocks.
-// Block: the KV head's queries are the 16 rows of the product. Warp w takes tokens 16w .. 16w + 15 of
-// every block through a ring of its own, so warps meet only at the start and the end.
+// Grid: (row tiles, KV heads, work items). An item is an even share of the keys that a sequence sees.
+// The rows of a product are a KV head's queries, token after token, and a tile is 16 of them. Tiles
+// run side by side, so all but one find the cache in L2.
+// Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in one slice of the head, and brings
+// them through a ring of its own. With a single slice, warps meet only at the start and the end.
 //
 // Warps merge through shared memory. A sequence's items merge through `partials`: the last to arrive
 // adds them all up in order, so the result does not depend on which one that is.
+#include "attention/partials.cuh"
 #include "attention/warp_attention.cuh"
 
 struct DecodeArgs {
     Layer layer;
     const DecodeWork* work;
-    float* partials;  // [items][heads][PARTIAL_FLOATS]
-    int* arrivals;    // [items][KV heads], zero between kernels
+    float* partials;  // [items][KV heads][MAX_TOKENS × group][record_floats(STORED_DIM)]
+    int* arrivals;    // [items][KV heads][row tiles], zero between kernels
 };
 
 constexpr int WARPS = 4;
-constexpr int KEYS = BLOCK_TOKENS / WARPS;
-constexpr int TILE_BYTES = tile_bytes(KEYS);
+constexpr int KEYS = 16;
+constexpr int KEY_WARPS = WARPS / SLICES;
+constexpr int STEP_KEYS = KEY_WARPS * KEYS;
+constexpr int TILE_BYTES = tile_bytes<SLICE_DIM>(KEYS);
 constexpr int RING_BYTES = STAGES * 2 * TILE_BYTES;
-constexpr int PARTIAL_FLOATS = HEAD_DIM + 8;  // the output, its peak, its mass and padding
-static_assert(16 * PARTIAL_FLOATS * 4 <= RING_BYTES, "a warp's partials take its ring's place");
+static_assert(MAX_TOKENS <= BLOCK_TOKENS, "new tokens lie in at most two blocks");
+static_assert(16 * record_floats(SLICE_DIM) * 4 <= RING_BYTES, "a warp's partials take its ring's place");
 
-// Four dimensions of an unnormalised output.
-struct Partial {
-    float4 output = {};
-    float peak = -INF;  // scaled
-    float mass = 0;
+// A block's share of the step.
+struct Job {
+    DecodeWork work;
+    int kv_head, group;
+    int first_row, rows;
 
-    INLINE static Partial read(const float* record, int first) {
-        const float2 softmax = *reinterpret_cast<const float2*>(record + HEAD_DIM);
-        return {*reinterpret_cast<const float4*>(record + first), softmax.x, softmax.y};
-    }
-
-    INLINE void write(float* record, int first) const {
-        *reinterpret_cast<float4*>(record + first) = output;
-        if (first == 0) *reinterpret_cast<float2*>(record + HEAD_DIM) = {peak, mass};
-    }
-
-    INLINE void merge(const Partial& other) {
-        const float top = fmaxf(peak, other.peak), shift = top == -INF ? 0 : top;
-        const float a = exp2_fast(peak - shift), b = exp2_fast(other.peak - shift);
-        output = {output.x * a + other.output.x * b, output.y * a + other.output.y * b,
-                  output.z * a + other.output.z * b, output.w * a + other.output.w * b};
-        mass = mass * a + other.mass * b;
-        peak = top;
-    }
-
-    INLINE Packed<4> finish() const {
-        const float inverse = __fdividef(1.0f, mass);
-        return pack({output.x * inverse, output.y * inverse, output.z * inverse, output.w * inverse});
-    }
+    // A row's token among the sequence's new ones, and its query among the KV head's.
+    INLINE int token(int row) const { return MAX_TOKENS > 1 ? (first_row + row) / group : 0; }
+    INLINE int member(int row) const { return first_row + row - token(row) * group; }
 };
 
-// The new token, normed and rotated.
-struct alignas(128) NewToken {
-    u8 queries[16 * HEAD_DIM * 2];  // a swizzled tile
-    StoredPart key_and_value[2][HEAD_LANES];
+// The new tokens, normed and rotated. They follow the rings in shared memory.
+struct NewTokens {
+    u8 queries[16 * STORED_DIM * 2];  // a swizzled tile
+    Cell cells[MAX_TOKENS][2];        // keys and values
 };
 
-INLINE void prepare_token(const Layer& layer, int token, NewToken& prepared) {
-    const int members = layer.group + 2;
-    for (int first = warp_index() * 32 / HEAD_LANES; first < members; first += WARPS * 32 / HEAD_LANES) {
-        const int member = first + lane_index() / HEAD_LANES;
-        const int read = min(member, members - 1);
-        const HeadPart part = read_head(layer, token, blockIdx.x, read).turned(layer, read);
+INLINE void prepare_tokens(const Layer& layer, const Job& job, bool with_cells, NewTokens& prepared) {
+    const int heads = job.rows + (with_cells ? 2 * job.work.count : 0);
+    for (int first = warp_index() * 32 / HEAD_LANES; first < heads; first += WARPS * 32 / HEAD_LANES) {
+        const int own = first + lane_index() / HEAD_LANES, head = min(own, heads - 1), cell = head - job.rows;
+        const Kind kind = cell < 0 ? QUERY : Kind(KEY + (cell & 1));
+        const int token = MAX_TOKENS == 1 ? 0 : cell < 0 ? job.token(head) : cell / 2;
+        const HeadPart part = read_head(layer, job.work.token + token, kind, job.kv_head, job.member(head))
+                                  .turned(layer, kind, job.work.position + token);
         const StoredPart stored = encode(part);
-        if (member < layer.group) store_plain(prepared.queries, 16, member, as_operands(part));
-        else if (member < members) prepared.key_and_value[member - layer.group][lane_index() % HEAD_LANES] = stored;
+        if (own < job.rows) store_plain(prepared.queries, 16, own, as_operands(part));
+        else if (own < heads) prepared.cells[token][kind - KEY].store(stored);
     }
     __syncthreads();
 }
 
-// One warp puts the new key and value in the cache, and in the tiles that it copied without them.
-INLINE void append_token(const NewToken& prepared, u8* pages, u8* tiles, int position) {
-    if (const int which = lane_index() / HEAD_LANES; which < 2) {
-        const StoredPart part = prepared.key_and_value[which][lane_index() % HEAD_LANES];
-        store_token(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, part);
-        store_token(tiles + which * TILE_BYTES, KEYS, position % KEYS, part);
-    }
-    __syncwarp();
+// A warp puts its slice of a new key and value in the tiles that it copied without them, and in the
+// cache if `pages` is given. A lane moves one chunk.
+INLINE void append_token(const Cell (&cells)[2], int slice, int position, u8* tiles, u8* pages) {
+    constexpr int CHUNKS = stored_chunks(SLICE_DIM);
+    const int which = lane_index() / CHUNKS, chunk = lane_index() % CHUNKS;
+    if (which >= 2) return;
+    const uint4 words = cells[which].chunks[slice * CHUNKS + chunk];
+    const u32 range = CODED ? cells[which].range : 0;
+    store_chunk<SLICE_DIM>(tiles + which * TILE_BYTES, KEYS, position % KEYS, chunk, words, range);
+    if (pages)
+        store_chunk<STORED_DIM>(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS,
+                                slice * CHUNKS + chunk, words, range);
 }
 
-INLINE void stage_partials(const WarpAttention& attention, const Layer& layer, float* records) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int row = lane_index() / 4 + 8 * half;
-        const float mass = sum_over_lanes<4>(attention.softmax.mass[half]);
-        if (row >= layer.group) continue;
-        float2* record = reinterpret_cast<float2*>(records + row * PARTIAL_FLOATS);
-#pragma unroll
-        for (int j = 0; j < HEAD_CHUNKS; ++j)
-            record[4 * j + lane_index() % 4] = {attention.output[4 * j + 2 * half],
-                                                attention.output[4 * j + 2 * half + 1]};
-        if (lane_index() % 4 == 0) record[HEAD_DIM / 2] = {attention.softmax.peak[half] * layer.scale, mass};
-    }
-}
-
-// Whether this block is the last of its sequence to have written its partials.
-INLINE bool arrives_last(int* arrivals, int splits) {
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) last = count_arrival(arrivals, splits) == splits - 1;
-    return __syncthreads_or(last);
-}
-
-INLINE void merge_and_write(const DecodeArgs& args, const DecodeWork& work, const u8* rings) {
+INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* rings) {
+    constexpr int ROW_THREADS = STORED_DIM / 4, ROWS_AT_ONCE = WARPS * 32 / ROW_THREADS;
     const Layer& layer = args.layer;
-    const int first_item = blockIdx.y - work.split, first_head = blockIdx.x * layer.group;
-    const int first = threadIdx.x % (HEAD_DIM / 4) * 4, own_member = threadIdx.x / (HEAD_DIM / 4);
-    constexpr int MEMBERS_AT_ONCE = WARPS * 32 / (HEAD_DIM / 4);
-    const auto record = [&](int item, int member) {
-        return args.partials + (i64(item) * layer.kv_heads * layer.group + first_head + member) * PARTIAL_FLOATS;
+    const int item = blockIdx.z, first_item = item - job.work.split, splits = job.work.splits;
+    const int first = threadIdx.x % ROW_THREADS * 4;
+    const int own_row = is_padding(first / 8) ? job.rows : threadIdx.x / ROW_THREADS;
+    const auto record = [&](int item, int row) {
+        const int first_record = (item * layer.kv_heads + job.kv_head) * MAX_TOKENS * layer.group + job.first_row;
+        return args.partials + i64(first_record + row) * record_floats(STORED_DIM);
+    };
+    const auto write = [&](const Partial& sum, int row) {
+        sum.finish(layer, job.work.token + job.token(row), job.kv_head, job.member(row), first);
     };
 
-    for (int member = own_member; member < layer.group; member += MEMBERS_AT_ONCE) {
+    for (int row = own_row; row < job.rows; row += ROWS_AT_ONCE) {
         Partial sum;
 #pragma unroll
-        for (int warp = 0; warp < WARPS; ++warp)
-            sum.merge(Partial::read(reinterpret_cast<const float*>(rings + warp * RING_BYTES) + member * PARTIAL_FLOATS,
-                                    first));
-        if (work.splits == 1) store(layer.output(work.token, first_head + member) + first, sum.finish());
-        else sum.write(record(blockIdx.y, member), first);
+        for (int warp = 0; warp < KEY_WARPS; ++warp) {
+            const u8* ring = rings + (first / SLICE_DIM * KEY_WARPS + warp) * RING_BYTES;
+            const float* staged = reinterpret_cast<const float*>(ring) + row * record_floats(SLICE_DIM);
+            sum.merge(Partial::read<SLICE_DIM>(staged, first % SLICE_DIM));
+        }
+        if (splits == 1) write(sum, row);
+        else sum.write<STORED_DIM>(record(item, row), first);
     }
-    if (work.splits == 1 || !arrives_last(args.arrivals + first_item * layer.kv_heads + blockIdx.x, work.splits))
-        return;
+    int* arrivals = args.arrivals + (first_item * layer.kv_heads + job.kv_head) * gridDim.x + blockIdx.x;
+    if (splits == 1 || !arrives_last(arrivals, splits)) return;
 
-    for (int member = own_member; member < layer.group; member += MEMBERS_AT_ONCE) {
+    for (int row = own_row; row < job.rows; row += ROWS_AT_ONCE) {
         Partial sum;
-        for (int base = 0; base < work.splits; base += 8) {
+        for (int base = 0; base < splits; base += 8) {
             Partial parts[8];  // read together, so that their latencies overlap
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                if (base + i < work.splits) parts[i] = Partial::read(record(first_item + base + i, member), first);
+                if (base + i < splits) parts[i] = Partial::read<STORED_DIM>(record(first_item + base + i, row), first);
 #pragma unroll
             for (int i = 0; i < 8; ++i) sum.merge(parts[i]);
         }
-        store(layer.output(work.token, first_head + member) + first, sum.finish());
+        write(sum, row);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_decode(const __grid_constant__ DecodeArgs args) {
-    __shared__ NewToken prepared;
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 3) attend_decode(const __grid_constant__ DecodeArgs args) {
     const Layer& layer = args.layer;
-    const DecodeWork work = args.work[blockIdx.y];
+    DecodeWork work = args.work[blockIdx.z];
+    if (MAX_TOKENS == 1) work.count = 1;
+    const int first_row = blockIdx.x * 16;
+    const Job job = {work, int(blockIdx.y), layer.group, first_row, min(work.count * layer.group - first_row, 16)};
     start_next_kernel();
-    if (work.splits == 0) {
-        if (blockIdx.y == 0) wait_for_inputs();
+    if (work.splits == 0 || job.rows <= 0) {
+        if (blockIdx.z == 0) wait_for_inputs();
         return;
     }
 
-    const int warp = warp_index();
-    const int first_key = layer.first_visible(work.position), first_page = first_key / BLOCK_TOKENS;
-    const int pages = work.position / BLOCK_TOKENS + 1 - first_page;
-    const int begin = first_page + pages * work.split / work.splits;
-    const int end = first_page + pages * (work.split + 1) / work.splits;
+    const int warp = warp_index(), slice = SLICES > 1 ? warp / KEY_WARPS : 0;
+    const int own_keys = (warp - slice * KEY_WARPS) * KEYS, length = work.position + work.count;
+    const int cached = WRITES_CACHE ? work.position : length;
+    const int first_step = layer.first_visible(work.position) / STEP_KEYS;
+    const int steps = (length - 1) / STEP_KEYS + 1 - first_step;
+    const int begin = first_step + steps * work.split / work.splits;
+    const int end = first_step + steps * (work.split + 1) / work.splits;
     const int* table = layer.blocks + work.table;
     u8* ring = tile_memory() + warp * RING_BYTES;
-    const u64 policy = end - begin > STAGES ? read_once() : read_again();  // a small cache may last in L2
+    NewTokens& prepared = *reinterpret_cast<NewTokens*>(tile_memory() + WARPS * RING_BYTES);
+    // A small cache may last in L2.
+    const u64 policy = end - begin > STAGES && gridDim.x == 1 ? read_once() : read_again();
 
-    const auto tiles_of = [&](int page) { return ring + (page - begin) % STAGES * 2 * TILE_BYTES; };
-    const auto block_of = [&](int page) { return page < end ? table[page] : 0; };
-    const auto fetch = [&](int page, int block) {
-        if (page < end)
-            copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(page)), layer.pages(block, blockIdx.x), warp * KEYS,
-                                           work.position - page * BLOCK_TOKENS - warp * KEYS, policy);
+    const auto tiles_of = [&](int step) { return ring + (step - begin) % STAGES * 2 * TILE_BYTES; };
+    const auto block_of = [&](int step) { return step < end ? table[u32(step) / SLICES] : 0; };
+    const auto fetch = [&](int step, int block) {
+        if (step < end)
+            copy_keys_and_values<KEYS, 32>(shared_address(tiles_of(step)), layer.pages(block, job.kv_head), slice,
+                                           u32(step) % SLICES * STEP_KEYS + own_keys,
+                                           cached - step * STEP_KEYS - own_keys, policy);
         commit_copies();
     };
 
     // Earlier steps wrote the cache, or this step's prefill did, whose attention kernel lets this one start
-    // only afterwards. So the ring fills while the kernels before this one still run.
+    // only afterwards. So the ring fills while the kernels before this one still run, unless one of those
+    // writes the new tokens.
     int first_blocks[STAGES];
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) first_blocks[i] = block_of(begin + i);
+    if (!WRITES_CACHE) wait_for_inputs();
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) fetch(begin + i, first_blocks[i]);
-    const int newest_block = table[work.position / BLOCK_TOKENS];
+    const int new_blocks[2] = {table[work.position / BLOCK_TOKENS], table[(length - 1) / BLOCK_TOKENS]};
     for (int i = threadIdx.x; i < sizeof prepared.queries / 16; i += WARPS * 32)
         reinterpret_cast<uint4*>(prepared.queries)[i] = {};
-    if (layer.q_gamma && threadIdx.x < 2 * HEAD_SLABS)
-        prefetch_line((threadIdx.x % 2 ? layer.q_gamma : layer.k_gamma) + threadIdx.x / 2 * SLAB_WIDTH);
+    if (const Half* gamma = threadIdx.x % 2 ? layer.q_gamma : layer.k_gamma;
+        gamma && threadIdx.x / 2 * SLAB_WIDTH < HEAD_DIM)
+        prefetch_line(gamma + threadIdx.x / 2 * SLAB_WIDTH);
+    int firsts[2], lasts[2];  // the positions that this lane's rows see
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        lasts[half] = work.position + job.token(min(lane_index() / 4 + 8 * half, job.rows - 1));
+        firsts[half] = layer.first_visible(lasts[half]);
+    }
     __syncthreads();
 
     wait_for_inputs();
-    prepare_token(layer, work.token, prepared);
-    WarpAttention attention(prepared.queries, 16, 0);
+    prepare_tokens(layer, job, WRITES_CACHE && end * STEP_KEYS > work.position, prepared);
+    WarpAttention<WARPS> attention(prepared.queries, 16, 0, slice);
 
-    for (int page = begin; page < end; ++page) {
-        const int next_block = block_of(page + STAGES);
-        const int start = page * BLOCK_TOKENS + warp * KEYS, first = first_key - start, last = work.position - start;
-        u8* tiles = tiles_of(page);
+    for (int step = begin; step < end; ++step) {
+        const int next_block = block_of(step + STAGES), start = step * STEP_KEYS + own_keys;
+        u8* tiles = tiles_of(step);
         await_copies<STAGES - 1>();
         __syncwarp();
-        if (0 <= last && last < KEYS)
-            append_token(prepared, layer.pages(newest_block, blockIdx.x), tiles, work.position);
-        attention.attend<KEYS>(tiles, {{first, first}, {last, last}}, layer.scale);
+        if (WRITES_CACHE && start < length && work.position < start + KEYS) {
+            const int block = start / BLOCK_TOKENS == work.position / BLOCK_TOKENS ? new_blocks[0] : new_blocks[1];
+            u8* pages = first_row == 0 ? layer.pages(block, job.kv_head) : nullptr;
+            for (int token = 0; token < work.count; ++token)
+                if (const int position = work.position + token; u32(position - start) < KEYS)
+                    append_token(prepared.cells[token], slice, position, tiles, pages);
+            __syncwarp();
+        }
+        attention.attend<KEYS>(tiles, {{firsts[0] - start, firsts[1] - start}, {lasts[0] - start, lasts[1] - start}},
+                               layer.scale);
         __syncwarp();
-        fetch(page + STAGES, next_block);
+        fetch(step + STAGES, next_block);
     }
 
-    stage_partials(attention, layer, reinterpret_cast<float*>(ring));
+    stage_partials(attention.output, attention.softmax, layer.scale, job.rows, reinterpret_cast<float*>(ring));
     __syncthreads();
-    merge_and_write(args, work, tile_memory());
+    merge_and_write(args, job, tile_memory());
 }

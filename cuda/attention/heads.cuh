@@ -1,32 +1,41 @@
-// Where heads live in a row of qkv, and how a head is normed and rotated.
+// Reading a head from a row of qkv, and norming and rotating it.
+//
+// HEAD_LANES adjacent lanes share a head, and each holds two chunks of eight dimensions. RoPE pairs
+// dimension i with i + ROTARY_DIM / 2, so the first lanes take such a pair of chunks each, and the others
+// take the rest. Lane j stores its chunks as numbers j and HEAD_LANES + j. Under partial RoPE that
+// reorders the dimensions of queries and of keys alike, which changes no score. Values keep their order.
 #pragma once
 #include "attention/pages.cuh"
+#include "attention/places.cuh"
 
 // What every attention kernel is given.
 struct Layer {
-    const Half* qkv;  // [tokens][(group + 2) × kv_heads × HEAD_DIM]
-    Half* out;        // [tokens][group × kv_heads × HEAD_DIM]
-    u64 cache;        // the address of block 0
+    const Half* qkv;
+    Half* out;  // [tokens][group × kv_heads × HEAD_DIM]
+    u64 cache;  // the address of block 0
     i64 block_stride;
     const int* blocks;
-    const float* rotary;  // [tokens][HEAD_DIM / 2][cos, sin]
-    const Half* q_gamma;  // null without Q/K norms
+    const float* rotary;  // [tokens][ROTARY_DIM / 2][cos, sin]
+    const Half* q_gamma;  // null for a norm without a weight
     const Half* k_gamma;
+    const Half* sinks;  // or null
+    Places places;
+    int normed_kinds;    // the kinds below this are normed
+    float gamma_offset;  // 1 for centred norms
     float eps;
     float scale;  // of scores, times log₂ e
+    float query_growth;
+    int query_growth_period;
     int window;
     int kv_heads;
     int group;  // query heads to a KV head
-    int interleaved;
 
-    // A KV head's members are its queries (0 .. group - 1), its key (group) and its value (group + 1).
-    INLINE int column(int kv_head, int member) const {
-        if (interleaved) return (kv_head * (group + 2) + member) * HEAD_DIM;
-        return (member < group ? kv_head * group + member : member * kv_heads + kv_head) * HEAD_DIM;
+    INLINE const Half* input(int token, Kind kind, int kv_head, int member = 0) const {
+        return qkv + places.row(token) + places.column(kind, kv_head, member);
     }
 
-    INLINE const Half* input(int token, int kv_head, int member) const {
-        return qkv + i64(token) * (group + 2) * kv_heads * HEAD_DIM + column(kv_head, member);
+    INLINE const Half* gate(int token, int kv_head, int member) const {
+        return input(token, QUERY, kv_head, member) + places.gate * HEAD_DIM;
     }
 
     INLINE Half* output(int token, int head) const { return out + (i64(token) * group * kv_heads + head) * HEAD_DIM; }
@@ -37,7 +46,23 @@ struct Layer {
     }
 
     INLINE int first_visible(int position) const { return window ? max(0, position + 1 - window) : 0; }
+
+    // In the units of scaled scores.
+    INLINE float sink(int head) const { return widen(sinks[head].bits) * LOG2_E; }
 };
+
+constexpr int ROTARY_LANES = ROTARY_DIM / 16;
+
+INLINE int head_lane() { return threadIdx.x % HEAD_LANES; }
+
+// Which chunk of the head, in its natural order, is this lane's first or second.
+INLINE int source_chunk(Kind kind, int half) {
+    if (ROTARY_LANES == HEAD_LANES || kind == VALUE) return head_lane() + half * HEAD_LANES;
+    if (head_lane() < ROTARY_LANES) return head_lane() + half * ROTARY_LANES;
+    return head_lane() + (half ? HEAD_LANES : ROTARY_LANES);
+}
+
+INLINE bool is_padding(int chunk) { return HEAD_DIM < STORED_DIM && chunk >= HEAD_DIM / 8; }
 
 // This lane's part of a head as the projection left it, with the angles that turn it. Reading is kept apart
 // from turning so that several heads' reads can overlap.
@@ -45,61 +70,94 @@ struct RawPart {
     Packed<8> halves[2];
     float4 turns[4];  // two of (cos, sin) in each
 
-    // `chunk(half)` is the address of this lane's chunk of that half.
-    template <class Chunk>
-    INLINE static RawPart read(const Layer& layer, int token, int member, Chunk chunk) {
-        RawPart raw = {{load<8>(chunk(0)), load<8>(chunk(1))}};
-        const float* angles = layer.rotary + i64(token) * HEAD_DIM + threadIdx.x % HEAD_LANES * 16;
+    // `address(chunk)` is where that chunk of the head lies.
+    template <class Address>
+    INLINE static RawPart read(const Layer& layer, int token, Kind kind, Address address) {
+        RawPart raw = {};
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            if (const int chunk = source_chunk(kind, half); !is_padding(chunk))
+                raw.halves[half] = load<8>(address(chunk));
+        const float* angles = layer.rotary + i64(token) * ROTARY_DIM + head_lane() * 16;
+        const bool rotates = kind != VALUE && head_lane() < ROTARY_LANES;
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            raw.turns[i] = member > layer.group ? float4{1, 0, 1, 0} : reinterpret_cast<const float4*>(angles)[i];
+            raw.turns[i] = rotates ? reinterpret_cast<const float4*>(angles)[i] : float4{1, 0, 1, 0};
         return raw;
     }
 
-    // Queries and keys are normed and rotated. Whole warps call this.
-    INLINE HeadPart turned(const Layer& layer, int member) const {
-        HeadPart part;
+    // Normed and rotated. Whole warps call this.
+    INLINE HeadPart turned(const Layer& layer, Kind kind, int position) const {
+        HeadPart part = {{}, {is_padding(source_chunk(kind, 0)), is_padding(source_chunk(kind, 1))}};
         float (&low)[8] = part.halves[0], (&high)[8] = part.halves[1];
 #pragma unroll
         for (int i = 0; i < 8; ++i) low[i] = halves[0][i], high[i] = halves[1][i];
-        if (layer.q_gamma) {
-            const Half* gamma = (member < layer.group ? layer.q_gamma : layer.k_gamma) + threadIdx.x % HEAD_LANES * 8;
-            const Packed<8> gamma_low = load<8>(gamma), gamma_high = load<8>(gamma + HEAD_DIM / 2);
-            float squares = 0;
+        if (layer.normed_kinds) normalize(part, layer, kind);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) squares += low[i] * low[i] + high[i] * high[i];
-            const float scale = rsqrtf(sum_over_lanes<HEAD_LANES>(squares) / HEAD_DIM + layer.eps);
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                if (member <= layer.group) low[i] *= scale * gamma_low[i], high[i] *= scale * gamma_high[i];
-        }
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
+        for (int i = 0; ROTARY_DIM && i < 8; ++i) {
             const float cos = i % 2 ? turns[i / 2].z : turns[i / 2].x, sin = i % 2 ? turns[i / 2].w : turns[i / 2].y;
             const float first = low[i] * cos - high[i] * sin;
             high[i] = high[i] * cos + low[i] * sin;
             low[i] = first;
         }
+        if (layer.query_growth != 0 && kind == QUERY) {
+            const float factor = 1 + layer.query_growth * __logf(1 + position / layer.query_growth_period);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) low[i] *= factor, high[i] *= factor;
+        }
         return part;
+    }
+
+    INLINE static void normalize(HeadPart& part, const Layer& layer, Kind kind) {
+        const Half* gamma = kind == QUERY ? layer.q_gamma : kind == KEY ? layer.k_gamma : nullptr;
+        Packed<8> gammas[2] = {};
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            if (gamma && !part.padding[half]) gammas[half] = load<8>(gamma + source_chunk(kind, half) * 8);
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            squares += part.halves[0][i] * part.halves[0][i] + part.halves[1][i] * part.halves[1][i];
+        squares = sum_over_lanes<HEAD_LANES>(squares);
+        const float scale = kind < layer.normed_kinds ? rsqrtf(squares * (1.0f / HEAD_DIM) + layer.eps) : 1;
+        const float offset = gamma ? scale * layer.gamma_offset : scale;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) part.halves[i / 8][i % 8] *= fmaf(scale, gammas[i / 8][i % 8], offset);
     }
 };
 
-INLINE RawPart read_head(const Layer& layer, int token, int kv_head, int member) {
-    const Half* first = layer.input(token, kv_head, member) + threadIdx.x % HEAD_LANES * 8;
-    return RawPart::read(layer, token, member, [&](int half) { return first + half * HEAD_DIM / 2; });
+INLINE RawPart read_head(const Layer& layer, int token, Kind kind, int kv_head, int member = 0) {
+    const Half* head = layer.input(token, kind, kv_head, member);
+    return RawPart::read(layer, token, kind, [&](int chunk) { return head + chunk * 8; });
 }
 
-// A warp turns 16 rows of a swizzled tile, which holds one head of a work item's queries, into operands.
-INLINE void turn_queries(const Layer& layer, const PrefillWork& work, u8* tile, int first_row) {
-    constexpr int ROWS_AT_ONCE = 32 / HEAD_LANES, ROUNDS = 16 / ROWS_AT_ONCE;
-    const auto row = [&](int round) { return first_row + round * ROWS_AT_ONCE + lane_index() / HEAD_LANES; };
-    RawPart raw[ROUNDS];
+// Up to `rows` tokens of a work item, from `first_row` on. The count is not positive if it has none of them.
+INLINE PrefillWork tokens_of(const PrefillWork& work, int first_row, int rows) {
+    return {work.token + first_row, work.position + first_row, work.table, min(work.count - first_row, rows)};
+}
+
+// A warp turns ROWS of a work item's queries in one head into operands, in a swizzled tile of TILE_ROWS.
+// With IN_PLACE the tile holds them already.
+template <int TILE_ROWS, int ROWS, bool IN_PLACE>
+INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, u8* tile, int first_row) {
+    constexpr int ROWS_AT_ONCE = 32 / HEAD_LANES, ROUNDS = ROWS / ROWS_AT_ONCE < 4 ? ROWS / ROWS_AT_ONCE : 4;
+#pragma unroll 1
+    for (int done = 0; done < ROWS; done += ROUNDS * ROWS_AT_ONCE) {
+        const auto row = [&](int round) { return first_row + done + round * ROWS_AT_ONCE + lane_index() / HEAD_LANES; };
+        RawPart raw[ROUNDS];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-        raw[round] = RawPart::read(layer, work.token + min(row(round), work.count - 1), 0, [&](int half) {
-            return reinterpret_cast<const Half*>(tile + part_offset(PREFILL_TILE, row(round), half));
-        });
+        for (int round = 0; round < ROUNDS; ++round) {
+            const int token = work.token + min(row(round), work.count - 1);
+            const auto in_tile = [&](int chunk) {
+                return reinterpret_cast<const Half*>(tile + tile_offset(row(round), chunk, TILE_ROWS));
+            };
+            raw[round] = IN_PLACE ? RawPart::read(layer, token, QUERY, in_tile)
+                                  : read_head(layer, token, QUERY, head / layer.group, head % layer.group);
+        }
+        __syncwarp();
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-        store_plain(tile, PREFILL_TILE, row(round), as_operands(raw[round].turned(layer, 0)));
+        for (int round = 0; round < ROUNDS; ++round)
+            store_plain(tile, TILE_ROWS, row(round),
+                        as_operands(raw[round].turned(layer, QUERY, work.position + row(round))));
+    }
 }

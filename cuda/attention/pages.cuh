@@ -2,6 +2,9 @@
 // [block][KV head][keys, values][page]. A tile is a page's layout for any multiple of 16 tokens, so pages
 // reach shared memory by plain contiguous copies.
 //
+// A head is stored with STORED_DIM dimensions: HEAD_DIM, padded with zeros to a power of two. A warp's
+// registers hold 128 dimensions, so the mma.sync kernels cut a wider head into slices, a warp to each.
+//
 // With KV_BITS 16, a tile is the swizzled tile of copy.cuh.
 //
 // With 8 or 4, a token is codes, and a float16 scale and zero: x = code × scale + zero. A tile is a run
@@ -15,21 +18,25 @@
 #include "common/threads.cuh"
 
 constexpr bool CODED = KV_BITS < 16;
-constexpr int HEAD_SLABS = HEAD_DIM / SLAB_WIDTH;
-constexpr int HEAD_CHUNKS = HEAD_DIM / 8;  // of plain numbers
+constexpr int SLICE_DIM = STORED_DIM < 128 ? STORED_DIM : 128;
+constexpr int SLICES = STORED_DIM / SLICE_DIM;
 constexpr int FIELDS = 16 / KV_BITS;
-constexpr int CODE_CHUNKS = HEAD_CHUNKS / FIELDS;
 
+// The chunks of 16 bytes that hold that many dimensions.
+__device__ constexpr int stored_chunks(int dimensions) { return dimensions / 8 / FIELDS; }
+
+template <int DIM>
 struct CodedGroup {
-    uint4 codes[CODE_CHUNKS][16];
+    uint4 codes[stored_chunks(DIM)][16];
     u32 ranges[16];  // the scale in the low half, the zero in the high
 };
 
+template <int DIM>
 __device__ constexpr int tile_bytes(int tokens) {
-    return CODED ? tokens / 16 * sizeof(CodedGroup) : tokens * HEAD_DIM * 2;
+    return CODED ? tokens / 16 * sizeof(CodedGroup<DIM>) : tokens * DIM * 2;
 }
 
-constexpr int PAGE_BYTES = tile_bytes(BLOCK_TOKENS);
+constexpr int PAGE_BYTES = tile_bytes<STORED_DIM>(BLOCK_TOKENS);
 constexpr int PAGE_SLAB_BYTES = BLOCK_TOKENS * SLAB_ROW_BYTES;  // of a plain page
 
 // The operands for one field of a word of codes. `scales` and `zeros` are pairs.
@@ -37,12 +44,12 @@ INLINE u32 decode_pair(u32 word, int field, u32 scales, u32 zeros) {
     return fma_pairs(integer_pair<CODED ? KV_BITS : 1>(word, field, twice(MAGIC) | SIGNS), scales, zeros);
 }
 
-// RoPE pairs dimension i with i + HEAD_DIM / 2. So HEAD_LANES adjacent lanes share a head, and lane j
-// holds dimensions 8j .. 8j + 7 of each half.
-constexpr int HEAD_LANES = HEAD_CHUNKS / 2;
+// HEAD_LANES adjacent lanes share a head, and lane j holds stored dimensions 8j .. 8j + 7 of each half.
+constexpr int HEAD_LANES = STORED_DIM / 16;
 
 struct HeadPart {
     float halves[2][8];
+    bool padding[2];
 };
 
 // A lane's part of a head, ready to be stored: a chunk from each half.
@@ -70,7 +77,7 @@ INLINE StoredPart encode(const HeadPart& part) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
         const float x = part.halves[i / 8][i % 8];
-        high = fmaxf(high, x), negated_low = fmaxf(negated_low, -x), poison += x * 0;
+        if (!part.padding[i / 8]) high = fmaxf(high, x), negated_low = fmaxf(negated_low, -x), poison += x * 0;
     }
     high = max_over_lanes<HEAD_LANES>(high) + sum_over_lanes<HEAD_LANES>(poison);
     const float low = -max_over_lanes<HEAD_LANES>(negated_low);
@@ -90,52 +97,76 @@ INLINE StoredPart encode(const HeadPart& part) {
     return stored;
 }
 
-// Where this lane's chunk of one half of a row lies in a swizzled tile.
-INLINE int part_offset(int tile_rows, int row, int half) {
-    return tile_offset(row, half * HEAD_LANES + threadIdx.x % HEAD_LANES, tile_rows);
-}
-
 INLINE void store_plain(u8* tile, int tile_rows, int row, const StoredPart& part) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-        *reinterpret_cast<uint4*>(tile + part_offset(tile_rows, row, half)) = part.chunks[half];
+    for (int half = 0; half < 2; ++half) {
+        const int chunk = half * HEAD_LANES + threadIdx.x % HEAD_LANES;
+        *reinterpret_cast<uint4*>(tile + tile_offset(row, chunk, tile_rows)) = part.chunks[half];
+    }
 }
 
-// Writes this lane's part of a token of a page or tile.
-INLINE void store_token(u8* tile, int tile_rows, int row, const StoredPart& part) {
-    if constexpr (!CODED) return store_plain(tile, tile_rows, row, part);
-    CodedGroup& group = reinterpret_cast<CodedGroup*>(tile)[row / 16];
+// Calls use(index, chunk) for those of this lane's chunks that it is the one to store.
+template <class Use>
+INLINE void for_own_chunks(const StoredPart& part, Use use) {
     const int lane = threadIdx.x % HEAD_LANES;
     if (lane % FIELDS) return;
-    for (int half = 0; half < 2; ++half) group.codes[(half * HEAD_LANES + lane) / FIELDS][row % 16] = part.chunks[half];
-    if (lane == 0) group.ranges[row % 16] = part.range;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) use((half * HEAD_LANES + lane) / FIELDS, part.chunks[half]);
 }
 
-// THREADS threads start copying KEYS tokens of a block, from `first` on, as a tile of keys and one of
-// values. Tokens from `present` on come out as zeros, whatever the cache holds there.
+// Writes one chunk of a token of a page or tile. The range goes with the first.
+template <int DIM>
+INLINE void store_chunk(u8* tile, int tile_rows, int row, int chunk, uint4 words, u32 range) {
+    if constexpr (CODED) {
+        CodedGroup<DIM>& group = reinterpret_cast<CodedGroup<DIM>*>(tile)[row / 16];
+        group.codes[chunk][row % 16] = words;
+        if (chunk == 0) group.ranges[row % 16] = range;
+    } else {
+        *reinterpret_cast<uint4*>(tile + tile_offset(row, chunk, tile_rows)) = words;
+    }
+}
+
+// One token's key or value, outside any tile.
+struct Cell {
+    uint4 chunks[stored_chunks(STORED_DIM)];
+    u32 range;
+
+    INLINE void store(const StoredPart& part) {
+        for_own_chunks(part, [&](int chunk, uint4 words) { chunks[chunk] = words; });
+        if (CODED && threadIdx.x % HEAD_LANES == 0) range = part.range;
+    }
+};
+
+// THREADS threads start copying one slice of KEYS tokens of a block, from `first` on, as a tile of keys and
+// one of values. Tokens from `present` on come out as zeros, whatever the cache holds there.
 template <int KEYS, int THREADS>
-INLINE void copy_keys_and_values(u32 tiles, const u8* pages, int first, int present, u64 policy) {
+INLINE void copy_keys_and_values(u32 tiles, const u8* pages, int slice, int first, int present, u64 policy) {
+    constexpr int TILE_BYTES = tile_bytes<SLICE_DIM>(KEYS);
     const int thread = threadIdx.x % THREADS;
     const u32 target = lane_address(tiles + thread * 16);
     if constexpr (CODED) {
-        constexpr int GROUP_CHUNKS = sizeof(CodedGroup) / 16, CHUNKS = tile_bytes(KEYS) / 16;
+        constexpr int CODE_CHUNKS = stored_chunks(SLICE_DIM) * 16, GROUP_CHUNKS = sizeof(CodedGroup<SLICE_DIM>) / 16;
 #pragma unroll
-        for (int round = 0; round < ceil_div(CHUNKS, THREADS); ++round) {
-            const int chunk = round * THREADS + thread, range = (chunk % GROUP_CHUNKS - CODE_CHUNKS * 16) * 4;
-            const int left = present - chunk / GROUP_CHUNKS * 16;
+        for (int round = 0; round < ceil_div(TILE_BYTES / 16, THREADS); ++round) {
+            const int chunk = round * THREADS + thread, group = chunk / GROUP_CHUNKS;
+            const int range = (chunk % GROUP_CHUNKS - CODE_CHUNKS) * 4, left = present - group * 16;
             const int bytes = range < 0 ? (left > 0) * 16 : min(max(left - range, 0), 4) * 4;  // any code is finite
-            for (int which = 0; which < 2 && chunk < CHUNKS; ++which)
-                copy_chunk(target + which * tile_bytes(KEYS) + round * THREADS * 16,
-                           pages + which * PAGE_BYTES + tile_bytes(first) + chunk * 16, bytes, policy);
+            const int other_slices = group * (SLICES - 1) + (range < 0 ? slice : SLICES - 1);  // that lie before it
+            const u8* source = pages + tile_bytes<STORED_DIM>(first) + (chunk + other_slices * CODE_CHUNKS) * 16;
+            for (int which = 0; which < 2 && chunk < TILE_BYTES / 16; ++which)
+                copy_chunk(target + which * TILE_BYTES + round * THREADS * 16, source + which * PAGE_BYTES, bytes,
+                           policy);
         }
     } else {
+        constexpr int SLABS = SLICE_DIM / SLAB_WIDTH;
+        const u8* source = pages + slice * SLABS * PAGE_SLAB_BYTES + first * SLAB_ROW_BYTES;
 #pragma unroll
-        for (int slab = 0; slab < 2 * HEAD_SLABS; ++slab)
+        for (int slab = 0; slab < 2 * SLABS; ++slab)
 #pragma unroll
             for (int round = 0; round < KEYS * 8 / THREADS; ++round) {
                 const int chunk = round * THREADS + thread;
                 copy_chunk(target + slab * KEYS * SLAB_ROW_BYTES + round * THREADS * 16,
-                           pages + slab * PAGE_SLAB_BYTES + first * SLAB_ROW_BYTES + chunk * 16,
+                           source + slab / SLABS * PAGE_BYTES + slab % SLABS * PAGE_SLAB_BYTES + chunk * 16,
                            (chunk / 8 < present) * 16, policy);
             }
     }

@@ -1,8 +1,8 @@
 // Causal flash attention over the paged cache, with the instructions of sm_80.
 //
-// Grid: (query heads, work items).
-// Block: warp w owns queries 16w .. 16w + 15 of the item, which it first norms and rotates. All warps
-// copy the next block of keys and values while they attend to the current one.
+// Grid: (query heads, work items × SLICES). A block takes ROWS queries of an item.
+// Block: a warp owns 16 of the queries, in one slice of the head. The queries are first normed and
+// rotated. All warps copy the next KEYS keys and values while they attend to the current ones.
 #include "attention/warp_attention.cuh"
 
 struct PrefillArgs {
@@ -10,47 +10,45 @@ struct PrefillArgs {
     const PrefillWork* work;
 };
 
-constexpr int THREADS = PREFILL_TILE / 16 * 32;
+constexpr int WARPS = PREFILL_TILE / 16;
+constexpr int ROW_WARPS = WARPS / SLICES;
+constexpr int ROWS = ROW_WARPS * 16;
+constexpr int KEYS = BLOCK_TOKENS / SLICES;
+constexpr int TILE_BYTES = tile_bytes<SLICE_DIM>(KEYS);
 
-extern "C" __global__ void __launch_bounds__(THREADS) attend_prefill(const __grid_constant__ PrefillArgs args) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_prefill(const __grid_constant__ PrefillArgs args) {
     const Layer& layer = args.layer;
-    const PrefillWork work = args.work[blockIdx.y];
+    const PrefillWork work = tokens_of(args.work[blockIdx.y / SLICES], blockIdx.y % SLICES * ROWS, ROWS);
     take_turn();
-    if (work.count == 0) return;
+    if (work.count <= 0) return;
 
-    const int head = blockIdx.x, kv_head = head / layer.group, first_row = warp_index() * 16, lane = lane_index();
+    const int head = blockIdx.x, warp = warp_index(), slice = SLICES > 1 ? warp / ROW_WARPS : 0;
+    const int first_row = (warp - slice * ROW_WARPS) * 16, first_position = work.position + first_row;
     const int length = work.position + work.count;
-    const int begin = layer.first_visible(work.position) / BLOCK_TOKENS, end = ceil_div(length, BLOCK_TOKENS);
-    const auto tiles_of = [&](int page) { return tile_memory() + page % 2 * 2 * PAGE_BYTES; };
-    const auto fetch = [&](int page) {
-        copy_keys_and_values<BLOCK_TOKENS, THREADS>(shared_address(tiles_of(page)),
-                                                    layer.pages(layer.blocks[work.table + page], kv_head), 0,
-                                                    length - page * BLOCK_TOKENS, read_again());
+    const int begin = layer.first_visible(work.position) / KEYS, end = ceil_div(length, KEYS);
+    const auto tiles_of = [&](int step) { return tile_memory() + (step % 2 * SLICES + slice) * 2 * TILE_BYTES; };
+    const auto fetch = [&](int step) {
+        const u8* pages = layer.pages(layer.blocks[work.table + step / SLICES], head / layer.group);
+        copy_keys_and_values<KEYS, ROW_WARPS * 32>(shared_address(tiles_of(step)), pages, slice, step % SLICES * KEYS,
+                                                   length - step * KEYS, read_again());
         commit_copies();
     };
-    u8* queries = tile_memory() + 4 * PAGE_BYTES;  // a swizzled tile
-    for (int chunk = lane; chunk < 16 * HEAD_CHUNKS; chunk += 32) {
-        const int row = first_row + chunk / HEAD_CHUNKS;
-        const Half* query = layer.input(work.token + min(row, work.count - 1), kv_head, head % layer.group);
-        copy_chunk(shared_address(queries) + tile_offset(row, chunk % HEAD_CHUNKS, PREFILL_TILE),
-                   query + chunk % HEAD_CHUNKS * 8, 16);
-    }
-    commit_copies();
     fetch(begin);
 
-    await_copies<1>();
-    __syncwarp();
-    turn_queries(layer, work, queries, first_row);
-    __syncwarp();
-    WarpAttention attention(queries, PREFILL_TILE, first_row);
+    u8* queries = tile_memory() + 4 * SLICES * TILE_BYTES;  // a swizzled tile
+    turn_queries<ROWS, ROWS / WARPS, false>(layer, work, head, queries, warp * (ROWS / WARPS));
+    __syncthreads();
+    WarpAttention<WARPS> attention(queries, ROWS, first_row, slice);
 
-    for (int page = begin; page < end; ++page) {
+    for (int step = begin; step < end; ++step) {
         await_copies<0>();
-        __syncthreads();  // this block is in, and the one before is free
-        if (page + 1 < end) fetch(page + 1);
-        if (first_row >= work.count || page * BLOCK_TOKENS > work.position + first_row + 15) continue;
-        attention.attend<BLOCK_TOKENS>(
-            tiles_of(page), causal_mask(layer, work.position + first_row + lane / 4, page * BLOCK_TOKENS), layer.scale);
+        __syncthreads();  // these tiles are in, and the ones before are free
+        if (step + 1 < end) fetch(step + 1);
+        const bool sees_nothing = first_row >= work.count || step * KEYS > first_position + 15 ||
+                                  (step + 1) * KEYS <= layer.first_visible(first_position);
+        if (SLICES == 1 && sees_nothing) continue;
+        attention.attend<KEYS>(tiles_of(step), causal_mask(layer, first_position + lane_index() / 4, step * KEYS),
+                               layer.scale);
     }
-    attention.softmax.write(attention.output, layer, work.token + first_row, work.count - first_row, head);
+    attention.softmax.write(attention.output, layer, tokens_of(work, first_row, 16), head, slice * SLICE_DIM);
 }

@@ -27,11 +27,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __gr
         RawPart raw[2];
 #pragma unroll
         for (int which = 0; which < 2; ++which)
-            raw[which] = read_head(layer, work.token + row, kv_head, layer.group + which);
+            raw[which] = read_head(layer, work.token + row, Kind(KEY + which), kv_head);
 #pragma unroll
         for (int which = 0; which < 2; ++which) {
-            const StoredPart part = encode(raw[which].turned(layer, layer.group + which));
-            if (own < heads) store_token(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, part);
+            const StoredPart part = encode(raw[which].turned(layer, Kind(KEY + which), position));
+            if (own >= heads) continue;
+            for_own_chunks(part, [&](int chunk, uint4 words) {
+                store_chunk<STORED_DIM>(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, chunk, words,
+                                        part.range);
+            });
         }
     }
 }

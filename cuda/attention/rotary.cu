@@ -5,6 +5,7 @@
 struct RotaryArgs {
     const Token* tokens;
     const float* frequencies;
+    const float* long_frequencies;  // or null
     float* out;
     float amplitude;
     float dynamic_factor;
@@ -15,8 +16,9 @@ struct RotaryArgs {
 extern "C" __global__ void rotary(const __grid_constant__ RotaryArgs args) {
     start_next_kernel();
     const Token token = args.tokens[blockIdx.x];
-    float frequency = args.frequencies[threadIdx.x];
-    if (args.dynamic_factor != 0 && token.rope_length > args.original_length) {
+    const bool is_long = token.rope_length > args.original_length;
+    float frequency = (is_long && args.long_frequencies ? args.long_frequencies : args.frequencies)[threadIdx.x];
+    if (is_long && args.dynamic_factor != 0) {
         const float stretch = args.dynamic_factor * token.rope_length / args.original_length - args.dynamic_factor + 1;
         frequency *= powf(stretch, -float(threadIdx.x) / (blockDim.x - 1));
     }

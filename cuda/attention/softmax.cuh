@@ -27,6 +27,15 @@ INLINE void hide(float (&scores)[N], Visible visible) {
     }
 }
 
+// x ⊙ sigmoid(gates).
+template <int N>
+INLINE Packed<N> gated(Packed<N> x, Packed<N> gates) {
+    float y[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) y[i] = __fdividef(x[i], 1.0f + exp2_fast(-gates[i] * LOG2_E));
+    return pack(y);
+}
+
 struct OnlineSoftmax {
     float peak[2] = {-INF, -INF};  // the largest score so far
     float mass[2] = {0, 0};        // this lane's part of Σ 2^((score - peak) × scale)
@@ -54,28 +63,39 @@ struct OnlineSoftmax {
         }
     }
 
-    INLINE void rescale(float (&output)[HEAD_DIM / 2]) const {
+    template <int N>
+    INLINE void rescale(float (&output)[N]) const {
 #pragma unroll
-        for (int i = 0; i < HEAD_DIM / 2; ++i) output[i] *= decay[i / 2 % 2];
+        for (int i = 0; i < N; ++i) output[i] *= decay[i / 2 % 2];
     }
 
-    // Writes the finished rows that exist: row r of the warp is token `first_token + r`, if r < `rows`.
-    INLINE void write(const float (&output)[HEAD_DIM / 2], const Layer& layer, int first_token, int rows,
-                      int head) const {
+    // Writes the finished rows of `work`, which are the warp's first, from dimension `first` on.
+    template <int N>
+    INLINE void write(const float (&output)[N], const Layer& layer, const PrefillWork& work, int head,
+                      int first) const {
+        const int own = first / 8 + lane_index() % 4;  // the lane writes every fourth chunk from this one on
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int row = lane_index() / 4 + 8 * half;
-            const float inverse = __fdividef(1.0f, sum_over_lanes<4>(mass[half]));
-            uint4* target = reinterpret_cast<uint4*>(layer.output(first_token + row, head)) + lane_index() % 4;
+            const int row = lane_index() / 4 + 8 * half, token = work.token + row;
+            const auto exists = [&](int j) { return row < work.count && !is_padding(own + j); };
+            Packed<8> gates[N / 16];
 #pragma unroll
-            for (int j = 0; j < HEAD_CHUNKS; j += 4) {
-                u32 pairs[4];
+            for (int j = 0; GATED && j < N / 4; j += 4)
+                if (exists(j))
+                    gates[j / 4] = load<8>(layer.gate(token, head / layer.group, head % layer.group) + (own + j) * 8);
+            float total = sum_over_lanes<4>(mass[half]);
+            if (layer.sinks) total += exp2_fast(layer.sink(head) - peak[half] * layer.scale);
+            const float inverse = __fdividef(1.0f, total);
+#pragma unroll
+            for (int j = 0; j < N / 4; j += 4) {
+                Packed<8> chunk;
 #pragma unroll
                 for (int i = 0; i < 4; ++i)
-                    pairs[i] =
+                    chunk.words[i] =
                         pack(output[4 * (j + i) + 2 * half] * inverse, output[4 * (j + i) + 2 * half + 1] * inverse);
-                transpose_in_quad(pairs);  // which gives each lane one whole chunk
-                if (row < rows) target[j] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+                transpose_in_quad(chunk.words);  // which gives each lane one whole chunk
+                if (exists(j))
+                    store(layer.output(token, head) + (own + j) * 8, GATED ? gated(chunk, gates[j / 4]) : chunk);
             }
         }
     }

@@ -1,4 +1,4 @@
-// One warp's flash attention for 16 query rows, on mma.sync.
+// One warp's flash attention for 16 query rows and one slice of the head, on mma.sync.
 #pragma once
 #include "attention/softmax.cuh"
 #include "common/mma.cuh"
@@ -9,10 +9,10 @@
 template <int KEYS, class Use>
 INLINE void read_keys(const u8* tile, int group_index, Use use) {
     const int lane = lane_index(), row = lane / 16 * 8 + lane % 8, second = lane / 8 % 2;
-    const CodedGroup& group = reinterpret_cast<const CodedGroup*>(tile)[group_index];
+    const auto& group = reinterpret_cast<const CodedGroup<SLICE_DIM>*>(tile)[group_index];
     const u32 ranges[2] = {CODED ? group.ranges[lane / 4] : 0, CODED ? group.ranges[lane / 4 + 8] : 0};
 #pragma unroll
-    for (int chunk = 0; chunk < CODE_CHUNKS; chunk += 2) {
+    for (int chunk = 0; chunk < stored_chunks(SLICE_DIM); chunk += 2) {
         u32 m[4];  // matrix i is chunk + i % 2, tokens 8 (i / 2) on
         if constexpr (!CODED) {
             load_matrices(m, shared_address(tile) + tile_offset(group_index * 16 + row, chunk + second, KEYS));
@@ -36,7 +36,7 @@ INLINE void read_keys(const u8* tile, int group_index, Use use) {
 template <int KEYS, class Use>
 INLINE void read_values(const u8* tile, int group_index, Use use) {
     const int lane = lane_index(), row = lane % 16, second = lane / 16;
-    const CodedGroup& group = reinterpret_cast<const CodedGroup*>(tile)[group_index];
+    const auto& group = reinterpret_cast<const CodedGroup<SLICE_DIM>*>(tile)[group_index];
     u32 scales[2], zeros[2];
 #pragma unroll
     for (int half = 0; CODED && half < 2; ++half) {
@@ -44,7 +44,7 @@ INLINE void read_values(const u8* tile, int group_index, Use use) {
         scales[half] = __byte_perm(two.x, two.y, 0x5410), zeros[half] = __byte_perm(two.x, two.y, 0x7632);
     }
 #pragma unroll
-    for (int chunk = 0; chunk < CODE_CHUNKS; chunk += 2) {
+    for (int chunk = 0; chunk < stored_chunks(SLICE_DIM); chunk += 2) {
         u32 m[4];  // matrix i is chunk + i / 2, tokens 8 (i % 2) on
         if constexpr (!CODED) {
             load_matrices_transposed(m,
@@ -65,17 +65,42 @@ INLINE void read_values(const u8* tile, int group_index, Use use) {
     }
 }
 
+// A block has WARPS warps, the first slice's first. With several slices, all of them call `attend` together.
+template <int WARPS>
 struct WarpAttention {
-    u32 queries[HEAD_DIM / 16][4];  // A fragments
-    float output[HEAD_DIM / 2] = {};
+    u32 queries[SLICE_DIM / 16][4];  // A fragments
+    float output[SLICE_DIM / 2] = {};
     OnlineSoftmax softmax;
+    float4* exchange;  // for the slices' parts of the scores
 
-    // The queries are 16 rows of a swizzled tile.
-    INLINE WarpAttention(const u8* tile, int tile_rows, int first_row) {
-        const int row = first_row + lane_index() % 16, second = lane_index() / 16;
+    // The queries are 16 rows of a swizzled tile, which `attend` overwrites.
+    INLINE WarpAttention(u8* tile, int tile_rows, int first_row, int slice)
+        : exchange(reinterpret_cast<float4*>(tile)) {
+        const int row = first_row + lane_index() % 16, chunk = slice * SLICE_DIM / 8 + lane_index() / 16;
 #pragma unroll
-        for (int d = 0; d < HEAD_DIM / 16; ++d)
-            load_matrices(queries[d], shared_address(tile) + tile_offset(row, 2 * d + second, tile_rows));
+        for (int d = 0; d < SLICE_DIM / 16; ++d)
+            load_matrices(queries[d], shared_address(tile) + tile_offset(row, chunk + 2 * d, tile_rows));
+    }
+
+    // Every slice adds in the same order, so all of them get the same weights.
+    template <int N>
+    INLINE void sum_over_slices(float (&scores)[N]) {
+        constexpr int THREADS = WARPS * 32, SLICE_THREADS = THREADS / SLICES;
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < N; i += 4)
+            exchange[i / 4 * THREADS + threadIdx.x] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < N; i += 4) {
+            float4 sum = {};
+#pragma unroll
+            for (int slice = 0; slice < SLICES; ++slice) {
+                const float4 part = exchange[i / 4 * THREADS + slice * SLICE_THREADS + threadIdx.x % SLICE_THREADS];
+                sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+            }
+            scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
+        }
     }
 
     // Attends to a tile of KEYS keys, and the tile of values after it. Hidden values must be finite,
@@ -90,6 +115,7 @@ struct WarpAttention {
                 mma(scores + 8 * n + 4, queries[d], k[2], k[3]);
             });
 
+        if constexpr (SLICES > 1) sum_over_slices(scores);
         hide(scores, visible);
         softmax.absorb(scores, scale);
         softmax.rescale(output);
@@ -98,7 +124,7 @@ struct WarpAttention {
 
 #pragma unroll
         for (int n = 0; n < KEYS / 16; ++n)
-            read_values<KEYS>(tiles + tile_bytes(KEYS), n, [&](int d, const u32(&v)[4]) {
+            read_values<KEYS>(tiles + tile_bytes<SLICE_DIM>(KEYS), n, [&](int d, const u32(&v)[4]) {
                 mma(output + 8 * d, weights[n], v[0], v[1]);
                 mma(output + 8 * d + 4, weights[n], v[2], v[3]);
             });

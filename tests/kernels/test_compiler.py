@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tmcy.backend.attention import AttentionShape
-from tmcy.backend.gpu import attention, compiler, variants
+from tmcy.backend.attention import AttentionShape, QkvLayout
+from tmcy.backend.gpu import attention_tiling, compiler, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
 from tmcy.backend.gpu.encoding import Encoding
@@ -22,18 +22,28 @@ BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 SMALL = variants.rowwise(BF16)
 
 
+def attention_variants(target):
+    found = []
+    for shape, tokens in [
+        (AttentionShape(BF16, 1, 1, 128, 128), 1),
+        (AttentionShape(FP16, 1, 1, 96, 0, 8, QkvLayout.Q), 1),
+        (AttentionShape(BF16, 1, 1, 256, 64, 4, QkvLayout.GATED_QKV), 8),
+    ]:
+        decode = attention_tiling.decode_tiling(shape, tokens, bytes_per_block=99 << 10, bytes_per_sm=100 << 10)
+        found += [decode.variant, attention_tiling.prefill_tiling(shape, target).variant]
+    return [*found, attention_tiling.prepare(shape), attention_tiling.projection_norms(shape), attention_tiling.ROTARY]
+
+
 def every_variant(target):
     """Each file with each of its formats and tile sizes, though not with every combination of them."""
     encodings = cycle([Encoding(16), Encoding(4, 32), Encoding(8), Encoding(4)])
     dtypes = cycle([BF16, FP16, BF16])
-    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS, attention.ROTARY]
+    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS, *attention_variants(target)]
     for tokens in HOPPER_TOKEN_TILES if target.hopper else (*PORTABLE_TOKEN_TILES, 64):
         work = Product(tokens, 28672, 4096, next(encodings))
         tiling = hopper_tiling(work, 132) if target.hopper else portable_tiling(work)
         found.append(variants.gemm(target, next(dtypes), tiling))
-    for dtype, head_dim, kv_bits in [(BF16, 128, 16), (FP16, 64, 8), (BF16, 64, 4)]:
-        shape = ModelShape(dtype, 64, 64, 1, 1, head_dim, 64, experts=60, experts_per_token=4, kv_bits=kv_bits)
-        found += attention.kernel_variants(target, AttentionShape(dtype, 1, 1, head_dim, head_dim, kv_bits), 4)
+    shape = ModelShape(BF16, 64, 64, 1, 1, 64, 64, experts=60, experts_per_token=4)
     return [*found, variants.experts(shape), variants.rowwise(FP16), variants.packing(BF16, Encoding(4, 32))]
 
 
@@ -98,5 +108,5 @@ def test_an_unwritable_cache_warns_and_still_works(cache, caplog):
 
 
 def test_a_compile_error_carries_the_log():
-    with pytest.raises(CompileError, match="HEAD_DIM"):
+    with pytest.raises(CompileError, match="KV_BITS"):
         compile_variant(Variant.of("attention/prepare.cu"), Target(80))

@@ -64,6 +64,10 @@ class AttentionShape:
         return self.heads // self.kv_heads
 
     @property
+    def writes_cache(self) -> bool:
+        return self.layout is not QkvLayout.Q
+
+    @property
     def qkv_width(self) -> int:
         return self.places.total * self.head_dim
 

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from tmcy.backend import dlpack
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
-from tmcy.backend.gpu import arrays, attention, files, memory, quantized
+from tmcy.backend.gpu import arrays, attention, attention_tiling, files, memory, quantized
 from tmcy.backend.gpu.calls import call
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.model_ops import CudaModelOps
@@ -142,7 +142,7 @@ class CudaDevice:
         quantized.pack(self.launcher, source, out, first_row)
 
     def kv_block_bytes(self, shape: AttentionShape) -> int:
-        return attention.block_bytes(shape)
+        return attention_tiling.block_bytes(shape)
 
     def attention_ops(
         self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1

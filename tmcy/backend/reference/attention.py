@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, ProjectionNorms, QkvLayout, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, ProjectionNorms, Rope
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
 from tmcy.backend.reference.quantization import round_cells
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
@@ -104,7 +104,7 @@ class ReferenceAttentionOps(Queueing):
         if attention.norms:
             queries = _head_norm(queries, attention.norms.q_weight, attention.norms)
         queries = _rotate(queries, rotary, shape.rotary_dim)
-        new_cells = None if shape.layout is QkvLayout.Q else self._keys_and_values(heads, attention.norms, rotary)
+        new_cells = self._keys_and_values(heads, attention.norms, rotary) if shape.writes_cache else None
 
         if self._driver.strict and new_cells is not None:  # kernels may overwrite the rest of a sequence's last block
             for run in prefills + decodes:

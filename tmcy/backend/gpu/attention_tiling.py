@@ -1,0 +1,126 @@
+"""The variants of cuda/attention/ for a shape, and the memory that they take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tmcy.backend.attention import AttentionShape
+from tmcy.backend.gpu.compiler import Target, Variant
+from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
+from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE
+
+ROTARY = Variant.of("attention/rotary.cu")
+MAX_HEAD_DIM = 512
+MAX_QUERY_TOKENS = 16
+MMA_ROWS = 16
+DECODE_RINGS = {  # by a slice's width and the KV bits: the ring's stages, and the thread blocks to an SM
+    (128, 16): (3, 2),
+    (64, 16): (4, 3),
+    (128, 8): (3, 3),
+    (64, 8): (4, 3),
+    (128, 4): (4, 3),
+    (64, 4): (4, 3),
+}
+RESERVED_BYTES = 1024  # of an SM's shared memory, by the driver for each thread block
+
+
+class DecodeTiling(NamedTuple):
+    variant: Variant
+    shared_bytes: int
+    resident: int  # thread blocks to an SM
+    ring_tokens: int
+
+
+class PrefillTiling(NamedTuple):
+    variant: Variant
+    shared_bytes: int
+    rows: int  # queries to a thread block
+
+
+def check_shape(shape: AttentionShape, max_query_tokens: int) -> None:
+    if shape.head_dim % 16 or shape.head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim is {shape.head_dim}; the GPU backend needs a multiple of 16, up to {MAX_HEAD_DIM}")
+    if shape.rotary_dim % 16:
+        raise ValueError(
+            f"partial_rotary_factor turns {shape.rotary_dim} dimensions; the GPU backend needs a multiple of 16"
+        )
+    if max_query_tokens > MAX_QUERY_TOKENS:
+        raise ValueError(
+            f"a decoding sequence would have {max_query_tokens} tokens; "
+            f"the GPU backend takes at most {MAX_QUERY_TOKENS}"
+        )
+
+
+def stored_dim(shape: AttentionShape) -> int:
+    """A head's width in the cache: the next power of two, and at least a slab."""
+    return max(SLAB_WIDTH, 1 << (shape.head_dim - 1).bit_length())
+
+
+def block_bytes(shape: AttentionShape) -> int:
+    return shape.kv_heads * _pair_bytes(shape, stored_dim(shape))
+
+
+def projection_norms(shape: AttentionShape) -> Variant:
+    return Variant.of("attention/projection_norms.cu", BFLOAT16=int(shape.dtype != np.float16), HEAD_DIM=shape.head_dim)
+
+
+def prepare(shape: AttentionShape) -> Variant:
+    return _variant("prepare.cu", shape)
+
+
+def decode_tiling(shape: AttentionShape, max_tokens: int, *, bytes_per_block: int, bytes_per_sm: int) -> DecodeTiling:
+    """The limits are the card's, on shared memory."""
+    width = stored_dim(shape)
+    stages, resident = DECODE_RINGS[_slice_dim(shape), shape.kv_bits]
+    stage_bytes = _pair_bytes(shape, _slice_dim(shape))
+    cell_bytes = width * shape.kv_bits // 8 + 16
+    other_bytes = MMA_ROWS * width * 2 + max_tokens * 2 * cell_bytes + ALIGNMENT_BYTES
+    stages = min(stages, (bytes_per_block - other_bytes) // stage_bytes)
+
+    def fitting(stages: int) -> int:
+        return min(resident, bytes_per_sm // (stages * stage_bytes + other_bytes + RESERVED_BYTES))
+
+    if shape.kv_bits == 16 and stages > 2 and fitting(stages) == 1 < fitting(stages - 1):
+        stages -= 1  # two shorter rings keep more bytes on their way than one
+    if stages < 1:
+        raise ValueError(f"head_dim is {shape.head_dim}; this GPU has too little shared memory for it")
+    variant = _variant("decode.cu", shape, STAGES=stages, MAX_TOKENS=max_tokens, WRITES_CACHE=shape.writes_cache)
+    ring_tokens = stages * BLOCK_TOKENS * _slice_dim(shape) // width
+    return DecodeTiling(variant, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens)
+
+
+def prefill_tiling(shape: AttentionShape, target: Target) -> PrefillTiling:
+    width = stored_dim(shape)
+    if not target.hopper:
+        rows = PREFILL_TILE * _slice_dim(shape) // width
+        shared_bytes = 2 * _pair_bytes(shape, _slice_dim(shape)) + rows * width * 2 + ALIGNMENT_BYTES
+        return PrefillTiling(_variant("prefill_portable.cu", shape), shared_bytes, rows)
+    rows, keys, query_stages, cache_stages = {512: (64, 64, 1, 1), 256: (128, 64, 1, 2)}.get(width, (128, 128, 2, 2))
+    macros = {"JOB_ROWS": rows, "TILE_KEYS": keys, "QUERY_STAGES": query_stages, "CACHE_STAGES": cache_stages}
+    shared_bytes = (query_stages * rows + 2 * cache_stages * keys) * width * 2 + ALIGNMENT_BYTES
+    return PrefillTiling(_variant("prefill_hopper.cu", shape, **macros), shared_bytes, rows)
+
+
+def _slice_dim(shape: AttentionShape) -> int:
+    return min(128, stored_dim(shape))
+
+
+def _pair_bytes(shape: AttentionShape, width: int) -> int:
+    """A block's keys and values in one head of that width. Codes come with a float16 scale and zero for each token."""
+    return 2 * BLOCK_TOKENS * (width * shape.kv_bits // 8 + (4 if shape.kv_bits < 16 else 0))
+
+
+def _variant(source: str, shape: AttentionShape, **macros: int) -> Variant:
+    return Variant.of(
+        f"attention/{source}",
+        BFLOAT16=int(shape.dtype != np.float16),
+        FLOAT16_OPERANDS=int(shape.kv_bits < 16),
+        HEAD_DIM=shape.head_dim,
+        STORED_DIM=stored_dim(shape),
+        ROTARY_DIM=shape.rotary_dim,
+        KV_BITS=shape.kv_bits,
+        GATED=int(shape.places.gate is not None),
+        **macros,
+    )
