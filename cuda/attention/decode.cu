@@ -15,7 +15,7 @@
 struct DecodeArgs {
     Layer layer;
     const DecodeWork* work;
-    float* partials;  // [items][KV heads][MAX_TOKENS × group][record_floats(STORED_DIM)]
+    float* partials;  // [items][KV heads][MAX_TOKENS × group][RECORD_FLOATS]
     int* arrivals;    // [items][KV heads][row tiles], zero between kernels
 };
 
@@ -25,6 +25,7 @@ constexpr int KEY_WARPS = WARPS / SLICES;
 constexpr int STEP_KEYS = KEY_WARPS * KEYS;
 constexpr int TILE_BYTES = tile_bytes<SLICE_DIM>(KEYS);
 constexpr int RING_BYTES = STAGES * 2 * TILE_BYTES;
+constexpr int RECORD_FLOATS = record_floats(STORED_DIM);
 static_assert(MAX_TOKENS <= BLOCK_TOKENS, "new tokens lie in at most two blocks");
 static_assert(16 * record_floats(SLICE_DIM) * 4 <= RING_BYTES, "a warp's partials take its ring's place");
 
@@ -45,17 +46,42 @@ struct NewTokens {
     Cell cells[MAX_TOKENS][2];        // keys and values
 };
 
+// One of the heads that a block prepares: first its rows, then each new token's key and value.
+struct NewHead {
+    Kind kind;
+    int token;
+    const Half* input;
+    const float4* angles;
+    HeadNorm norm;
+
+    INLINE static NewHead at(const Layer& layer, const Job& job, int index) {
+        const int cell = index - job.rows;
+        const Kind kind = cell < 0 ? QUERY : Kind(KEY + (cell & 1));
+        const int token = MAX_TOKENS == 1 ? 0 : cell < 0 ? job.token(index) : cell / 2, row = job.work.token + token;
+        return {
+            kind, token, layer.input(row, kind, job.kv_head, job.member(index)), angles_of(layer, row), {layer, kind}};
+    }
+};
+
+// Waits for the projection. The addresses and weights of the first heads are made ready before that.
 INLINE void prepare_tokens(const Layer& layer, const Job& job, bool with_cells, NewTokens& prepared) {
     const int heads = job.rows + (with_cells ? 2 * job.work.count : 0);
-    for (int first = warp_index() * 32 / HEAD_LANES; first < heads; first += WARPS * 32 / HEAD_LANES) {
-        const int own = first + lane_index() / HEAD_LANES, head = min(own, heads - 1), cell = head - job.rows;
-        const Kind kind = cell < 0 ? QUERY : Kind(KEY + (cell & 1));
-        const int token = MAX_TOKENS == 1 ? 0 : cell < 0 ? job.token(head) : cell / 2;
-        const HeadPart part = read_head(layer, job.work.token + token, kind, job.kv_head, job.member(head))
-                                  .turned(layer, kind, job.work.position + token);
+    int first = warp_index() * 32 / HEAD_LANES, own = threadIdx.x / HEAD_LANES;
+    NewHead head = NewHead::at(layer, job, min(own, heads - 1));
+    for (int i = threadIdx.x; i < sizeof prepared.queries / 16; i += WARPS * 32)
+        reinterpret_cast<uint4*>(prepared.queries)[i] = {};
+    __syncthreads();
+
+    wait_for_inputs();
+    while (first < heads) {
+        const HeadPart part = RawPart::read(head.kind, LaneChunks::read(head.kind, head.input), head.angles)
+                                  .turned(layer, head.kind, head.norm, job.work.position + head.token);
         const StoredPart stored = encode(part);
         if (own < job.rows) store_plain(prepared.queries, 16, own, as_operands(part));
-        else if (own < heads) prepared.cells[token][kind - KEY].store(stored);
+        else if (own < heads) prepared.cells[head.token][head.kind - KEY].store(stored);
+        first += WARPS * 32 / HEAD_LANES, own += WARPS * 32 / HEAD_LANES;
+        if (first >= heads) break;
+        head = NewHead::at(layer, job, min(own, heads - 1));
     }
     __syncthreads();
 }
@@ -75,42 +101,48 @@ INLINE void append_token(const Cell (&cells)[2], int slice, int position, u8* ti
 }
 
 INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* rings) {
-    constexpr int ROW_THREADS = STORED_DIM / 4, ROWS_AT_ONCE = WARPS * 32 / ROW_THREADS;
+    // A thread takes more of a row where rows are many or wide, since each pass over them waits for memory.
+    constexpr int VECTORS = MAX_TOKENS > 1 ? SLICE_DIM / 32 : SLICES, BATCH = VECTORS > 2 ? 4 : 8;
+    using Part = Partial<VECTORS>;
+    constexpr int SLICE_THREADS = Part::STRIDE / 4, ROW_THREADS = SLICES * SLICE_THREADS;
+    constexpr int ROWS_AT_ONCE = WARPS * 32 / ROW_THREADS;
     const Layer& layer = args.layer;
     const int item = blockIdx.z, first_item = item - job.work.split, splits = job.work.splits;
-    const int first = threadIdx.x % ROW_THREADS * 4;
-    const int own_row = is_padding(first / 8) ? job.rows : threadIdx.x / ROW_THREADS;
-    const auto record = [&](int item, int row) {
-        const int first_record = (item * layer.kv_heads + job.kv_head) * MAX_TOKENS * layer.group + job.first_row;
-        return args.partials + i64(first_record + row) * record_floats(STORED_DIM);
-    };
-    const auto write = [&](const Partial& sum, int row) {
+    const int own_row = threadIdx.x / ROW_THREADS, slice = threadIdx.x % ROW_THREADS / SLICE_THREADS;
+    const int first_in_slice = threadIdx.x % SLICE_THREADS * 4, first = slice * SLICE_DIM + first_in_slice;
+    const int head_records = MAX_TOKENS * layer.group, item_floats = layer.kv_heads * head_records * RECORD_FLOATS;
+    float* records =
+        args.partials + i64(first_item) * item_floats + (job.kv_head * head_records + job.first_row) * RECORD_FLOATS;
+    const auto record = [&](int split, int row) { return records + (split * item_floats + row * RECORD_FLOATS); };
+    const auto write = [&](const Part& sum, int row) {
         sum.finish(layer, job.work.token + job.token(row), job.kv_head, job.member(row), first);
     };
 
+#pragma unroll 1
     for (int row = own_row; row < job.rows; row += ROWS_AT_ONCE) {
-        Partial sum;
+        Part sum, parts[KEY_WARPS];
 #pragma unroll
         for (int warp = 0; warp < KEY_WARPS; ++warp) {
-            const u8* ring = rings + (first / SLICE_DIM * KEY_WARPS + warp) * RING_BYTES;
-            const float* staged = reinterpret_cast<const float*>(ring) + row * record_floats(SLICE_DIM);
-            sum.merge(Partial::read<SLICE_DIM>(staged, first % SLICE_DIM));
+            const float* staged = reinterpret_cast<const float*>(rings + (slice * KEY_WARPS + warp) * RING_BYTES);
+            parts[warp] = Part::read<SLICE_DIM>(staged + row * record_floats(SLICE_DIM), first_in_slice);
         }
+        sum.merge(parts);
         if (splits == 1) write(sum, row);
-        else sum.write<STORED_DIM>(record(item, row), first);
+        else sum.write<STORED_DIM>(record(job.work.split, row), first);
     }
     int* arrivals = args.arrivals + (first_item * layer.kv_heads + job.kv_head) * gridDim.x + blockIdx.x;
     if (splits == 1 || !arrives_last(arrivals, splits)) return;
 
+#pragma unroll 1
     for (int row = own_row; row < job.rows; row += ROWS_AT_ONCE) {
-        Partial sum;
-        for (int base = 0; base < splits; base += 8) {
-            Partial parts[8];  // read together, so that their latencies overlap
+        Part sum;
+#pragma unroll 1
+        for (int base = 0; base < splits; base += BATCH) {
+            Part parts[BATCH];  // read together, so that their latencies overlap
 #pragma unroll
-            for (int i = 0; i < 8; ++i)
-                if (base + i < splits) parts[i] = Partial::read<STORED_DIM>(record(first_item + base + i, row), first);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) sum.merge(parts[i]);
+            for (int i = 0; i < BATCH; ++i)
+                if (base + i < splits) parts[i] = Part::read<STORED_DIM>(record(base + i, row), first);
+            sum.merge(parts);
         }
         write(sum, row);
     }
@@ -161,20 +193,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3) attend_decode(const 
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) fetch(begin + i, first_blocks[i]);
     const int new_blocks[2] = {table[work.position / BLOCK_TOKENS], table[(length - 1) / BLOCK_TOKENS]};
-    for (int i = threadIdx.x; i < sizeof prepared.queries / 16; i += WARPS * 32)
-        reinterpret_cast<uint4*>(prepared.queries)[i] = {};
-    if (const Half* gamma = threadIdx.x % 2 ? layer.q_gamma : layer.k_gamma;
-        gamma && threadIdx.x / 2 * SLAB_WIDTH < HEAD_DIM)
-        prefetch_line(gamma + threadIdx.x / 2 * SLAB_WIDTH);
     int firsts[2], lasts[2];  // the positions that this lane's rows see
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         lasts[half] = work.position + job.token(min(lane_index() / 4 + 8 * half, job.rows - 1));
         firsts[half] = layer.first_visible(lasts[half]);
     }
-    __syncthreads();
-
-    wait_for_inputs();
     prepare_tokens(layer, job, WRITES_CACHE && end * STEP_KEYS > work.position, prepared);
     WarpAttention<WARPS> attention(prepared.queries, 16, 0, slice);
 

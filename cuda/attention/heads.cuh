@@ -23,9 +23,8 @@ struct Layer {
     int normed_kinds;    // the kinds below this are normed
     float gamma_offset;  // 1 for centred norms
     float eps;
-    float scale;  // of scores, times log₂ e
-    float query_growth;
-    int query_growth_period;
+    float scale;         // of scores, times log₂ e
+    float query_growth;  // with QUERY_GROWTH_PERIOD
     int window;
     int kv_heads;
     int group;  // query heads to a KV head
@@ -64,35 +63,75 @@ INLINE int source_chunk(Kind kind, int half) {
 
 INLINE bool is_padding(int chunk) { return HEAD_DIM < STORED_DIM && chunk >= HEAD_DIM / 8; }
 
-// This lane's part of a head as the projection left it, with the angles that turn it. Reading is kept apart
-// from turning so that several heads' reads can overlap.
-struct RawPart {
-    Packed<8> halves[2];
-    float4 turns[4];  // two of (cos, sin) in each
+// This lane's two chunks of a head, or zeros where they are padding. `address(chunk)` is where a chunk lies.
+struct LaneChunks {
+    Packed<8> halves[2] = {};
 
-    // `address(chunk)` is where that chunk of the head lies.
     template <class Address>
-    INLINE static RawPart read(const Layer& layer, int token, Kind kind, Address address) {
-        RawPart raw = {};
+    INLINE static LaneChunks read(Kind kind, Address address) {
+        LaneChunks own;
 #pragma unroll
         for (int half = 0; half < 2; ++half)
             if (const int chunk = source_chunk(kind, half); !is_padding(chunk))
-                raw.halves[half] = load<8>(address(chunk));
-        const float* angles = layer.rotary + i64(token) * ROTARY_DIM + head_lane() * 16;
-        const bool rotates = kind != VALUE && head_lane() < ROTARY_LANES;
+                own.halves[half] = load<8>(address(chunk));
+        return own;
+    }
+
+    INLINE static LaneChunks read(Kind kind, const Half* head) {
+        return read(kind, [&](int chunk) { return head + chunk * 8; });
+    }
+};
+
+// This lane's part of a head's norm, which multiplies by `gamma` + `offset`.
+struct HeadNorm {
+    LaneChunks gamma;
+    float offset = 1;
+
+    INLINE HeadNorm(const Layer& layer, Kind kind) {
+        if (const Half* weights = kind == QUERY ? layer.q_gamma : kind == KEY ? layer.k_gamma : nullptr)
+            gamma = LaneChunks::read(kind, weights), offset = layer.gamma_offset;
+    }
+
+    // Whole warps call this.
+    INLINE void apply(HeadPart& part, const Layer& layer, Kind kind) const {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            squares += part.halves[0][i] * part.halves[0][i] + part.halves[1][i] * part.halves[1][i];
+        squares = sum_over_lanes<HEAD_LANES>(squares);
+        const float scale = kind < layer.normed_kinds ? rsqrtf(squares * (1.0f / HEAD_DIM) + layer.eps) : 1;
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+            part.halves[i / 8][i % 8] *= fmaf(scale, gamma.halves[i / 8][i % 8], scale * offset);
+    }
+};
+
+// This lane's angles for a token.
+INLINE const float4* angles_of(const Layer& layer, int token) {
+    return reinterpret_cast<const float4*>(layer.rotary + i64(token) * ROTARY_DIM) + head_lane() * 4;
+}
+
+// This lane's part of a head as the projection left it, with the angles that turn it. Reading is kept apart
+// from turning so that several heads' reads can overlap.
+struct RawPart {
+    LaneChunks chunks;
+    float4 turns[4];  // two of (cos, sin) in each
+
+    INLINE static RawPart read(Kind kind, LaneChunks chunks, const float4* angles) {
+        RawPart raw = {chunks};
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            raw.turns[i] = rotates ? reinterpret_cast<const float4*>(angles)[i] : float4{1, 0, 1, 0};
+            raw.turns[i] = kind != VALUE && head_lane() < ROTARY_LANES ? angles[i] : float4{1, 0, 1, 0};
         return raw;
     }
 
     // Normed and rotated. Whole warps call this.
-    INLINE HeadPart turned(const Layer& layer, Kind kind, int position) const {
+    INLINE HeadPart turned(const Layer& layer, Kind kind, const HeadNorm& norm, int position) const {
         HeadPart part = {{}, {is_padding(source_chunk(kind, 0)), is_padding(source_chunk(kind, 1))}};
         float (&low)[8] = part.halves[0], (&high)[8] = part.halves[1];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) low[i] = halves[0][i], high[i] = halves[1][i];
-        if (layer.normed_kinds) normalize(part, layer, kind);
+        for (int i = 0; i < 8; ++i) low[i] = chunks.halves[0][i], high[i] = chunks.halves[1][i];
+        if (layer.normed_kinds) norm.apply(part, layer, kind);
 #pragma unroll
         for (int i = 0; ROTARY_DIM && i < 8; ++i) {
             const float cos = i % 2 ? turns[i / 2].z : turns[i / 2].x, sin = i % 2 ? turns[i / 2].w : turns[i / 2].y;
@@ -100,36 +139,14 @@ struct RawPart {
             high[i] = high[i] * cos + low[i] * sin;
             low[i] = first;
         }
-        if (layer.query_growth != 0 && kind == QUERY) {
-            const float factor = 1 + layer.query_growth * __logf(1 + position / layer.query_growth_period);
+#if QUERY_GROWTH_PERIOD
+        const float growth = kind == QUERY ? 1 + layer.query_growth * __logf(1 + position / QUERY_GROWTH_PERIOD) : 1;
 #pragma unroll
-            for (int i = 0; i < 8; ++i) low[i] *= factor, high[i] *= factor;
-        }
+        for (int i = 0; i < 8; ++i) low[i] *= growth, high[i] *= growth;
+#endif
         return part;
     }
-
-    INLINE static void normalize(HeadPart& part, const Layer& layer, Kind kind) {
-        const Half* gamma = kind == QUERY ? layer.q_gamma : kind == KEY ? layer.k_gamma : nullptr;
-        Packed<8> gammas[2] = {};
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            if (gamma && !part.padding[half]) gammas[half] = load<8>(gamma + source_chunk(kind, half) * 8);
-        float squares = 0;
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-            squares += part.halves[0][i] * part.halves[0][i] + part.halves[1][i] * part.halves[1][i];
-        squares = sum_over_lanes<HEAD_LANES>(squares);
-        const float scale = kind < layer.normed_kinds ? rsqrtf(squares * (1.0f / HEAD_DIM) + layer.eps) : 1;
-        const float offset = gamma ? scale * layer.gamma_offset : scale;
-#pragma unroll
-        for (int i = 0; i < 16; ++i) part.halves[i / 8][i % 8] *= fmaf(scale, gammas[i / 8][i % 8], offset);
-    }
 };
-
-INLINE RawPart read_head(const Layer& layer, int token, Kind kind, int kv_head, int member = 0) {
-    const Half* head = layer.input(token, kind, kv_head, member);
-    return RawPart::read(layer, token, kind, [&](int chunk) { return head + chunk * 8; });
-}
 
 // Up to `rows` tokens of a work item, from `first_row` on. The count is not positive if it has none of them.
 INLINE PrefillWork tokens_of(const PrefillWork& work, int first_row, int rows) {
@@ -141,6 +158,7 @@ INLINE PrefillWork tokens_of(const PrefillWork& work, int first_row, int rows) {
 template <int TILE_ROWS, int ROWS, bool IN_PLACE>
 INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, u8* tile, int first_row) {
     constexpr int ROWS_AT_ONCE = 32 / HEAD_LANES, ROUNDS = ROWS / ROWS_AT_ONCE < 4 ? ROWS / ROWS_AT_ONCE : 4;
+    const HeadNorm norm(layer, QUERY);
 #pragma unroll 1
     for (int done = 0; done < ROWS; done += ROUNDS * ROWS_AT_ONCE) {
         const auto row = [&](int round) { return first_row + done + round * ROWS_AT_ONCE + lane_index() / HEAD_LANES; };
@@ -148,16 +166,16 @@ INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, 
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round) {
             const int token = work.token + min(row(round), work.count - 1);
-            const auto in_tile = [&](int chunk) {
-                return reinterpret_cast<const Half*>(tile + tile_offset(row(round), chunk, TILE_ROWS));
+            const auto address = [&](int chunk) {
+                if (IN_PLACE) return reinterpret_cast<const Half*>(tile + tile_offset(row(round), chunk, TILE_ROWS));
+                return layer.input(token, QUERY, head / layer.group, head % layer.group) + chunk * 8;
             };
-            raw[round] = IN_PLACE ? RawPart::read(layer, token, QUERY, in_tile)
-                                  : read_head(layer, token, QUERY, head / layer.group, head % layer.group);
+            raw[round] = RawPart::read(QUERY, LaneChunks::read(QUERY, address), angles_of(layer, token));
         }
-        __syncwarp();
+        if (ROTARY_LANES % HEAD_LANES) __syncwarp();  // lanes write where others have read
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round)
             store_plain(tile, TILE_ROWS, row(round),
-                        as_operands(raw[round].turned(layer, QUERY, work.position + row(round))));
+                        as_operands(raw[round].turned(layer, QUERY, norm, work.position + row(round))));
     }
 }

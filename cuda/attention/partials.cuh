@@ -5,40 +5,71 @@
 // A record holds one query's unnormalised output, then its peak, its mass and padding.
 __device__ constexpr int record_floats(int dimensions) { return dimensions + 8; }
 
-// Four dimensions of a record.
+// A thread's part of a record: VECTORS runs of four dimensions, spread evenly over one slice.
+template <int VECTORS>
 struct Partial {
-    float4 output = {};
+    static constexpr int STRIDE = SLICE_DIM / VECTORS;
+
+    float4 output[VECTORS] = {};
     float peak = -INF;  // scaled
     float mass = 0;
 
     template <int DIM>
     INLINE static Partial read(const float* record, int first) {
         const float2 softmax = *reinterpret_cast<const float2*>(record + DIM);
-        return {*reinterpret_cast<const float4*>(record + first), softmax.x, softmax.y};
+        Partial part = {{}, softmax.x, softmax.y};
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i)
+            part.output[i] = *reinterpret_cast<const float4*>(record + first + i * STRIDE);
+        return part;
     }
 
     template <int DIM>
     INLINE void write(float* record, int first) const {
-        *reinterpret_cast<float4*>(record + first) = output;
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) *reinterpret_cast<float4*>(record + first + i * STRIDE) = output[i];
         if (first == 0) *reinterpret_cast<float2*>(record + DIM) = {peak, mass};
     }
 
-    INLINE void merge(const Partial& other) {
-        const float top = fmaxf(peak, other.peak), shift = top == -INF ? 0 : top;
-        const float a = exp2_fast(peak - shift), b = exp2_fast(other.peak - shift);
-        output = {output.x * a + other.output.x * b, output.y * a + other.output.y * b,
-                  output.z * a + other.output.z * b, output.w * a + other.output.w * b};
-        mass = mass * a + other.mass * b;
-        peak = top;
+    // Adds N shares, in order.
+    template <int N>
+    INLINE void merge(const Partial (&parts)[N]) {
+        float top = peak;
+#pragma unroll
+        for (const Partial& part : parts) top = fmaxf(top, part.peak);
+        const float shift = top == -INF ? 0 : top;
+        Partial sum = {{}, top};
+        sum.add(*this, exp2_fast(peak - shift));
+#pragma unroll
+        for (const Partial& part : parts) sum.add(part, exp2_fast(part.peak - shift));
+        *this = sum;
     }
 
-    // Writes dimensions `first` .. `first` + 3 of the output, once every share has been merged.
+    INLINE void add(const Partial& other, float weight) {
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) {
+            const float4 x = output[i], y = other.output[i];
+            output[i] = {x.x + y.x * weight, x.y + y.y * weight, x.z + y.z * weight, x.w + y.w * weight};
+        }
+        mass += other.mass * weight;
+    }
+
+    // Writes its dimensions of the output, once every share has been merged.
     INLINE void finish(const Layer& layer, int token, int kv_head, int member, int first) const {
         const int head = kv_head * layer.group + member;
+        const auto exists = [&](int i) { return !is_padding((first + i * STRIDE) / 8); };
+        Packed<4> gates[VECTORS];
+#pragma unroll
+        for (int i = 0; GATED && i < VECTORS; ++i)
+            if (exists(i)) gates[i] = load<4>(layer.gate(token, kv_head, member) + first + i * STRIDE);
         const float inverse = __fdividef(1.0f, layer.sinks ? mass + exp2_fast(layer.sink(head) - peak) : mass);
-        Packed<4> y = pack({output.x * inverse, output.y * inverse, output.z * inverse, output.w * inverse});
-        if constexpr (GATED) y = gated(y, load<4>(layer.gate(token, kv_head, member) + first));
-        store(layer.output(token, head) + first, y);
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) {
+            Packed<4> y =
+                pack({output[i].x * inverse, output[i].y * inverse, output[i].z * inverse, output[i].w * inverse});
+            if constexpr (GATED) y = gated(y, gates[i]);
+            if (exists(i)) store(layer.output(token, head) + first + i * STRIDE, y);
+        }
     }
 };
 

@@ -12,7 +12,7 @@ struct PrepareArgs {
 constexpr int THREADS = 256;
 constexpr int TOKENS_PER_BLOCK = 4;
 
-extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __grid_constant__ PrepareArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) prepare_prefill(const __grid_constant__ PrepareArgs args) {
     const Layer& layer = args.layer;
     const PrefillWork work = args.work[blockIdx.x];
     take_turn();
@@ -24,13 +24,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_prefill(const __gr
         const int kv_head = head % layer.kv_heads, row = first_row + head / layer.kv_heads;
         const int position = work.position + row;
         u8* pages = layer.pages(layer.blocks[work.table + position / BLOCK_TOKENS], kv_head);
+        const int token = work.token + row;
         RawPart raw[2];
 #pragma unroll
-        for (int which = 0; which < 2; ++which)
-            raw[which] = read_head(layer, work.token + row, Kind(KEY + which), kv_head);
+        for (int which = 0; which < 2; ++which) {
+            const Kind kind = Kind(KEY + which);
+            const LaneChunks chunks = LaneChunks::read(kind, layer.input(token, kind, kv_head));
+            raw[which] = RawPart::read(kind, chunks, angles_of(layer, token));
+        }
 #pragma unroll
         for (int which = 0; which < 2; ++which) {
-            const StoredPart part = encode(raw[which].turned(layer, Kind(KEY + which), position));
+            const Kind kind = Kind(KEY + which);
+            const StoredPart part = encode(raw[which].turned(layer, kind, HeadNorm(layer, kind), position));
             if (own >= heads) continue;
             for_own_chunks(part, [&](int chunk, uint4 words) {
                 store_chunk<STORED_DIM>(pages + which * PAGE_BYTES, BLOCK_TOKENS, position % BLOCK_TOKENS, chunk, words,

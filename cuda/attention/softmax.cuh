@@ -73,29 +73,31 @@ struct OnlineSoftmax {
     template <int N>
     INLINE void write(const float (&output)[N], const Layer& layer, const PrefillWork& work, int head,
                       int first) const {
-        const int own = first / 8 + lane_index() % 4;  // the lane writes every fourth chunk from this one on
+        const int own = first + lane_index() % 4 * 8;  // the lane writes every fourth chunk from this dimension on
+        const float sink = layer.sinks ? layer.sink(head) : -INF;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int row = lane_index() / 4 + 8 * half, token = work.token + row;
-            const auto exists = [&](int j) { return row < work.count && !is_padding(own + j); };
+            const int row = lane_index() / 4 + 8 * half;
+            const auto exists = [&](int j) { return row < work.count && !is_padding(own / 8 + j); };
+            const Half* gate = layer.gate(work.token + row, head / layer.group, head % layer.group) + own;
             Packed<8> gates[N / 16];
 #pragma unroll
             for (int j = 0; GATED && j < N / 4; j += 4)
-                if (exists(j))
-                    gates[j / 4] = load<8>(layer.gate(token, head / layer.group, head % layer.group) + (own + j) * 8);
-            float total = sum_over_lanes<4>(mass[half]);
-            if (layer.sinks) total += exp2_fast(layer.sink(head) - peak[half] * layer.scale);
+                if (exists(j)) gates[j / 4] = load<8>(gate + j * 8);
+            const float total = sum_over_lanes<4>(mass[half]) + exp2_fast(sink - peak[half] * layer.scale);
             const float inverse = __fdividef(1.0f, total);
+            uint4* target = reinterpret_cast<uint4*>(layer.output(work.token + row, head) + own);
 #pragma unroll
             for (int j = 0; j < N / 4; j += 4) {
                 Packed<8> chunk;
+                u32(&pairs)[4] = chunk.words;
 #pragma unroll
                 for (int i = 0; i < 4; ++i)
-                    chunk.words[i] =
+                    pairs[i] =
                         pack(output[4 * (j + i) + 2 * half] * inverse, output[4 * (j + i) + 2 * half + 1] * inverse);
-                transpose_in_quad(chunk.words);  // which gives each lane one whole chunk
-                if (exists(j))
-                    store(layer.output(token, head) + (own + j) * 8, GATED ? gated(chunk, gates[j / 4]) : chunk);
+                transpose_in_quad(pairs);  // which gives each lane one whole chunk
+                if constexpr (GATED) chunk = gated(chunk, gates[j / 4]);
+                if (exists(j)) target[j] = {pairs[0], pairs[1], pairs[2], pairs[3]};
             }
         }
     }

@@ -147,7 +147,6 @@ def test_sixteen_tokens_a_row(untyped_rig):
 # Each gives a shape's sizes and layout, and the parameters besides the scale.
 FEATURES = {
     "no RoPE, weightless norms, gates": lambda rig: ((128, 0), QkvLayout.QKV_GATES, {"norms": HeadNorms(1e-5)}),
-    "query growth": lambda rig: ((64, 64), QkvLayout.QKV, {"query_growth": 0.1, "query_growth_period": 16}),
     "sinks": lambda rig: ((64, 64), QkvLayout.QKV, {"sinks": rig.normal(4, std=3), "window": 128}),
     "padded, with norms and gates": lambda rig: ((80, 32), QkvLayout.GATED_QKV, {"norms": head_norms(rig, 80)}),
     "centred norms, gates": lambda rig: ((256, 64), QkvLayout.GATED_QKV, {"norms": head_norms(rig, 256, centred=True)}),
@@ -162,6 +161,12 @@ def test_features_of_layers(fine_rig, feature):
     shape, params = shape_of(fine_rig, 4, 2, *sizes, layout=layout), AttentionParams(sizes[0] ** -0.5, **params)
     check(fine_rig, EDGES, shape, params, splits=3)
     check(fine_rig, DRAFTS, shape, params, query_tokens=8)
+
+
+def test_queries_that_grow_with_the_position(fine_rig):
+    shape = shape_of(fine_rig, 4, 2, 64, query_growth=0.1, query_growth_period=16)
+    check(fine_rig, EDGES, shape, AttentionParams(0.125), splits=3)
+    check(fine_rig, DRAFTS, shape, AttentionParams(0.125), query_tokens=8)
 
 
 def test_wide_gated_heads_in_bfloat16(untyped_rig):

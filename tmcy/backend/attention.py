@@ -48,6 +48,7 @@ class AttentionShape:
             zero = min and scale = (max - min) / (2^bits - 1), both rounded to float16, and
             code = round((x - zero) / scale), clipped, or 0 where the scale is 0. Attention always
             sees code × scale + zero, for the step's own tokens too.
+        query_growth, query_growth_period: β and n. A query is multiplied by 1 + β ln(1 + ⌊position / n⌋).
     """
 
     dtype: np.dtype
@@ -57,6 +58,8 @@ class AttentionShape:
     rotary_dim: int
     kv_bits: int = 16
     layout: QkvLayout = QkvLayout.QKV
+    query_growth: float = 0.0
+    query_growth_period: int = 1
 
     @property
     def group(self) -> int:
@@ -146,15 +149,12 @@ class AttentionParams:
         scale: multiplies q·k before the softmax. Positive.
         window: a token sees this many positions, its own included; 0 for all of them.
         sinks: [heads]. Each head's softmax has this one more logit, unscaled and without a value.
-        query_growth, query_growth_period: β and n. A query is multiplied by 1 + β ln(1 + ⌊position / n⌋).
     """
 
     scale: float
     window: int = 0
     norms: HeadNorms | None = None
     sinks: Array | None = None
-    query_growth: float = 0.0
-    query_growth_period: int = 1
 
 
 class AttentionOps(Protocol):

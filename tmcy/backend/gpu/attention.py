@@ -104,8 +104,7 @@ class CudaAttentionOps:
             "gamma_offset": norms.centred if norms else 0,
             "eps": norms.eps if norms else 0,
             "scale": attention.scale * math.log2(math.e),
-            "query_growth": attention.query_growth,
-            "query_growth_period": attention.query_growth_period,
+            "query_growth": self._shape.query_growth,
             "window": attention.window,
             **self._heads,
         }

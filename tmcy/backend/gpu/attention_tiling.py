@@ -122,5 +122,6 @@ def _variant(source: str, shape: AttentionShape, **macros: int) -> Variant:
         ROTARY_DIM=shape.rotary_dim,
         KV_BITS=shape.kv_bits,
         GATED=int(shape.places.gate is not None),
+        QUERY_GROWTH_PERIOD=shape.query_growth_period if shape.query_growth else 0,
         **macros,
     )

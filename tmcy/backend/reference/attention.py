@@ -139,7 +139,7 @@ class ReferenceAttentionOps(Queueing):
         cached = cells[run.blocks[context // BLOCK_TOKENS], :, :, context % BLOCK_TOKENS]
         keys, values = cached.transpose(2, 1, 0, 3)[:, :, None]  # each [kv_heads, 1, context, head_dim]
         grouped = queries.reshape(count, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
-        growth = 1 + attention.query_growth * np.log1p(run.positions // attention.query_growth_period)
+        growth = 1 + self._shape.query_growth * np.log1p(run.positions // self._shape.query_growth_period)
 
         distance = run.positions[:, None] - context
         hidden = (distance < 0) | (distance >= (attention.window or np.inf))
