@@ -7,7 +7,7 @@ from tmcy.backend import select
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("tmcy.backend.gpu.probe.why_unavailable", lambda: "the driver is missing")
+    monkeypatch.setattr("tmcy.backend.gpu.probe.why_unavailable", lambda index: "the driver is missing")
 
 
 def test_auto_takes_the_cpu_and_says_why(caplog):

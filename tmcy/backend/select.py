@@ -21,7 +21,7 @@ def open_device(kind: Literal["auto", "cuda", "cpu"] = "auto", index: int | None
         raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', not {kind!r}")
     if kind == "cpu":
         return ReferenceDevice()
-    obstacle = probe.why_unavailable()
+    obstacle = probe.why_unavailable(index)
     if obstacle is None:
         from tmcy.backend.gpu.device import CudaDevice
 

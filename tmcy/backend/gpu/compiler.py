@@ -65,6 +65,7 @@ def compile_variant(variant: Variant, target: Target, sources: Path = SOURCES) -
     path = cache_directory() / name
     if _is_whole(path):
         return path
+    _check_target(target)
     cubin = _run_nvrtc(sources / variant.source, [*options, f"-I{sources}"])
     try:
         return _write(path, cubin)
@@ -77,6 +78,16 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("TMCY_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tmcy"
+
+
+def _check_target(target: Target) -> None:
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    if target.capability not in known:
+        major, minor = _checked(nvrtc.nvrtcVersion())
+        raise CompileError(
+            f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{target.capability}); install a newer one, with "
+            'pip install -U nvidia-cuda-nvrtc-cu12, or in a new environment with tmcy\'s "cuda13" extra'
+        )
 
 
 @cache

@@ -10,8 +10,8 @@ OLDEST_CAPABILITY = 8
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
-def why_unavailable(index: int = 0) -> str | None:
-    """Why GPU `index` cannot be used, with the remedy if there is one; None if it can."""
+def why_unavailable(index: int | None = None) -> str | None:
+    """Why GPU `index` (by default the calling thread's) cannot be used, with any remedy; None if it can."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -25,6 +25,9 @@ def why_unavailable(index: int = 0) -> str | None:
     if version.value < OLDEST_DRIVER:
         return f"the NVIDIA driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}; 12.3 is needed"
     cuda.cuDeviceGetCount(ctypes.byref(count))
+    if index is None:
+        current = ctypes.c_int()
+        index = 0 if cuda.cuCtxGetDevice(ctypes.byref(current)) else current.value  # an error if there is no context
     if not 0 <= index < count.value:
         return f"GPU {index} was asked for, and {count.value} are visible"
     cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, index)
