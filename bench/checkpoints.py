@@ -22,9 +22,9 @@ from safetensors.numpy import save_file
 from bench.suite import SHAPES
 from bench.tokenizer import write_tokenizer
 from tmcy.backend.select import open_device
-from tmcy.checkpoint import read_config
-from tmcy.checkpoint.layout import Layout
 from tmcy.checkpoint.tensors import TensorSpec
+from tmcy.models.config import read_config
+from tmcy.models.decoder import Decoder
 
 _FILE_ELEMENTS = 1 << 28
 _POOL = 1 << 22
@@ -60,7 +60,7 @@ def write_weights(directory: Path, device_kind: Literal["auto", "cuda", "cpu"]) 
     config, device = read_config(directory), open_device(device_kind)
     files: dict[str, dict[int, TensorSpec]] = defaultdict(dict)
     elements = 0
-    for seed, spec in enumerate(Layout(config).specs().values()):
+    for seed, spec in enumerate(Decoder.build(config).declared.specs().values()):
         files[f"model-{elements // _FILE_ELEMENTS:05}.safetensors"][seed] = spec
         elements += math.prod(spec.shape)
 

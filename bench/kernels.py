@@ -12,11 +12,11 @@ import argparse
 import json
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import ml_dtypes
@@ -25,8 +25,7 @@ import numpy as np
 from tmcy.backend.attention import AttentionParams, AttentionShape
 from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.device import CudaDevice
-from tmcy.backend.gpu.products import layer_matrices
-from tmcy.backend.interface import Arena, Linear, ModelShape, Norm
+from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import (
     BLOCK_TOKENS,
     MAX_PREFIX_TOKENS,
@@ -37,18 +36,67 @@ from tmcy.backend.layouts import (
     SlotState,
     StepPlan,
 )
+from tmcy.backend.model_ops import (
+    Activation,
+    AddResidual,
+    Gate,
+    Gated,
+    GemmShapes,
+    Linear,
+    MatrixShape,
+    MixtureShape,
+    Norm,
+    Normed,
+    Routing,
+    Store,
+)
+from tmcy.backend.quantized import WeightFormat
 from tmcy.backend.rounding import ceil_div
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 BYTES_PER_US, FLOPS_PER_US = 3.2e6, 989e6
 ROTATION_BYTES = 400e6
 TOKENS = (1, 8, 32, 64, 128, 256)
+
+
+class Shape(NamedTuple):
+    """A model whose layers are all alike, in bfloat16. It has a dense FFN or experts."""
+
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_intermediate: int = 0
+    format: WeightFormat | None = None
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """The outputs and inputs of a layer's dense products."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        ffn = [(2 * self.intermediate, self.hidden), (self.hidden, self.intermediate)] if self.intermediate else []
+        return [(queries + 2 * keys, self.hidden), (self.hidden, queries), *ffn]
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.experts, self.experts_per_token, renormalize=True)
+
+    @property
+    def gemms(self) -> GemmShapes:
+        matrices = frozenset(MatrixShape(*matrix, self.format) for matrix in self.matrices)
+        mixture = MixtureShape(self.routing, self.expert_intermediate, self.format, self.format)
+        return GemmShapes(BF16, self.hidden, self.vocab, matrices, frozenset([mixture] if self.experts else []))
+
+
 SHAPES = {
-    "qwen3-0.6b": ModelShape(BF16, 1024, 3072, 16, 8, 128, 151936),
-    "llama-3.2-1b": ModelShape(BF16, 2048, 8192, 32, 8, 64, 128256),
-    "llama-3.1-8b": ModelShape(BF16, 4096, 14336, 32, 8, 128, 128256),
-    "qwen2.5-7b": ModelShape(BF16, 3584, 18944, 28, 4, 128, 152064),
-    "smollm2-135m": ModelShape(BF16, 576, 1536, 9, 3, 64, 49152),
+    "qwen3-0.6b": Shape(1024, 3072, 16, 8, 128, 151936),
+    "llama-3.2-1b": Shape(2048, 8192, 32, 8, 64, 128256),
+    "llama-3.1-8b": Shape(4096, 14336, 32, 8, 128, 128256),
+    "qwen2.5-7b": Shape(3584, 18944, 28, 4, 128, 152064),
+    "smollm2-135m": Shape(576, 1536, 9, 3, 64, 49152),
 }
 Row = dict[str, Any]
 
@@ -72,7 +120,7 @@ class Bench:
         self.device.copy(host, out=array)
         return array
 
-    def time(self, jobs: list[Callable[[], None]], runs: int = 7) -> float:
+    def time(self, jobs: Sequence[Callable[[], object]], runs: int = 7) -> float:
         """Microseconds a job, when they run one after another in a graph."""
 
         def work() -> None:
@@ -102,8 +150,8 @@ class Bench:
         return plan, (rows * blocks, self.device.kv_block_bytes(shape) // 2)
 
 
-def attention_shape(shape: ModelShape) -> AttentionShape:
-    return AttentionShape(shape.dtype, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)
+def attention_shape(shape: Shape) -> AttentionShape:
+    return AttentionShape(BF16, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)
 
 
 def median_us(run: Callable[[], object], runs: int) -> float:
@@ -120,9 +168,9 @@ def copies(nbytes: float) -> range:
     return range(int(min(32, max(2, ROTATION_BYTES // nbytes + 1))))
 
 
-def layer_weights(bench: Bench, shape: ModelShape) -> tuple[list[list[Linear]], int]:
+def layer_weights(bench: Bench, shape: Shape) -> tuple[list[list[Linear]], int]:
     """Enough layers for one graph, and the weights in each."""
-    matrices = layer_matrices(shape)
+    matrices = shape.matrices
     count = sum(height * depth for height, depth in matrices)
     return 2 * [[Linear(bench.normal(*matrix, std=0.02)) for matrix in matrices] for _ in copies(2 * count)], count
 
@@ -132,31 +180,33 @@ def products_row(tokens: int, weights: int, us: float, peer_us: float) -> Row:
     return {"case": f"{tokens} tokens", "us": us, "peer": "cuBLASLt", "peer_us": peer_us, "limit_us": limit_us}
 
 
-def gemm(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+def gemm(bench: Bench, shape: Shape) -> Iterator[Row]:
     """A layer's four products, bare."""
-    ops = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=1)
+    ops = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256)
     cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
-    buffers = [(bench.normal(256, depth), bench.normal(256, height)) for height, depth in layer_matrices(shape)]
+    buffers = [(bench.normal(256, depth), bench.normal(256, height)) for height, depth in shape.matrices]
     for tokens in TOKENS:
         products = [(x[:tokens], w, y[:tokens]) for layer in layers for w, (x, y) in zip(layer, buffers, strict=True)]
-        ours = bench.time([partial(ops.project, x, w, out=y) for x, w, y in products])
+        ours = bench.time([partial(ops.project, x, w, Store(y)) for x, w, y in products])
         yield products_row(tokens, weights, 4 * ours, 4 * bench.time([partial(cublas, *job) for job in products]))
 
 
-def layer(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+def layer(bench: Bench, shape: Shape) -> Iterator[Row]:
     """The same with the norms, the gating and the residuals. cuBLASLt gets our small kernels for those."""
-    ops = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=1)
+    ops = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256)
     cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
-    (qkv_width, hidden), (_, context_width), *_ = layer_matrices(shape)
+    (qkv_width, hidden), (_, context_width), *_ = shape.matrices
     widths = (hidden, hidden, qkv_width, context_width, 2 * shape.intermediate, shape.intermediate)
     buffers, norm = [bench.normal(256, width) for width in widths], Norm(bench.normal(hidden), 1e-5)
 
-    def fused(tokens: int, linears: list[Linear]) -> None:
-        x, _, qkv, context, _, gated = (buffer[:tokens] for buffer in buffers)
-        ops.project(x, linears[0], norm=norm, out=qkv)
-        ops.add_projection(context, linears[1], into=x, next_norm=norm)
-        ops.gated_project(x, linears[2], norm=norm, out=gated)
-        ops.add_projection(gated, linears[3], into=x, next_norm=norm)
+    def fused(tokens: int, layers: list[list[Linear]]) -> None:
+        stream, _, qkv, context, gate_up, _ = (buffer[:tokens] for buffer in buffers)
+        x: Any = Normed(stream, norm)
+        for linears in layers:
+            ops.project(x, linears[0], Store(qkv))
+            x = ops.project(context, linears[1], AddResidual(stream, norm))
+            gated = ops.project(x, linears[2], Gate(Activation.SILU, gate_up))
+            x = ops.project(gated, linears[3], AddResidual(stream, norm))
 
     def separate(tokens: int, linears: list[Linear]) -> None:
         x, normed, qkv, context, gate_up, gated = (buffer[:tokens] for buffer in buffers)
@@ -165,15 +215,16 @@ def layer(bench: Bench, shape: ModelShape) -> Iterator[Row]:
         cublas(context, linears[1], x, add=True)
         ops.normalize(x, norm, out=normed)
         cublas(normed, linears[2], gate_up)
-        ops.products.rowwise.gate(gate_up, gated)
+        ops.dispatch.rowwise.gate(Gated(gate_up, Activation.SILU), gated)
         cublas(gated, linears[3], x, add=True)
 
     for tokens in TOKENS:
-        ours, peers = (bench.time([partial(run, tokens, linears) for linears in layers]) for run in (fused, separate))
+        ours = bench.time([partial(fused, tokens, layers)]) / len(layers)
+        peers = bench.time([partial(separate, tokens, linears) for linears in layers])
         yield products_row(tokens, weights, ours, peers)
 
 
-def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefill: bool) -> Row:
+def attention(bench: Bench, shape: Shape, rows: int, length: int, *, prefill: bool) -> Row:
     """Ours includes RoPE and the cache write; PyTorch's reads contiguous keys and values and does neither."""
     ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=rows)
     plan, cache_shape = bench.plan(attention_shape(shape), ops, rows, length, prefill=prefill)
@@ -197,7 +248,7 @@ def attention(bench: Bench, shape: ModelShape, rows: int, length: int, *, prefil
     }
 
 
-def torch_attention(shape: ModelShape, rows: int, queries: int, length: int, count: int) -> Row:
+def torch_attention(shape: Shape, rows: int, queries: int, length: int, count: int) -> Row:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -223,17 +274,17 @@ def torch_attention(shape: ModelShape, rows: int, queries: int, length: int, cou
     return {"peer": min(times, key=times.__getitem__), "peer_us": min(times.values())}
 
 
-def decode(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+def decode(bench: Bench, shape: Shape) -> Iterator[Row]:
     for rows, length in ((1, 512), (32, 512), (256, 1024), (4, 16384)):
         yield attention(bench, shape, rows, length, prefill=False)
 
 
-def prefill(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+def prefill(bench: Bench, shape: Shape) -> Iterator[Row]:
     for rows, length in ((16, 512), (1, 8192)):
         yield attention(bench, shape, rows, length, prefill=True)
 
 
-def sampling(bench: Bench, shape: ModelShape) -> Iterator[Row]:
+def sampling(bench: Bench, shape: Shape) -> Iterator[Row]:
     ops = bench.device.sampling_ops(shape.vocab, bench.arena, max_rows=256)
     logits = [bench.normal(256, shape.vocab, std=3, dtype=np.float32) for _ in range(3)]
     draws, cutoffs = bench.arena.empty((256, 2), np.int32), bench.arena.empty((256,), np.float32)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from bench.suite import Job
 from tmcy.backend.quantized import Fp8, Int4
-from tmcy.checkpoint import ModelConfig
+from tmcy.models.config import ModelConfig
+from tmcy.models.decoder import Decoder
 
 FLOPS = 790e12  # twice that for FP8 projections
 BYTES_PER_SECOND = 3.2e12
@@ -16,12 +17,12 @@ BYTES_PER_SECOND = 3.2e12
 
 def roofline(config: ModelConfig, job: Job) -> float | None:
     """None for a mixture of experts, where the weights that a step reads depend on the routing."""
-    if config.mixture:
+    if config.has_experts:
         return None
     shape, layers = config.shape, config.layers
     format = config.quantization.encoding.format if config.quantization else None
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    body = layers * shape.hidden * (2 * queries + 2 * keys + 3 * shape.intermediate)
+    queries = shape.heads * shape.head_dim
+    body = layers * Decoder.build(config).declared.gemm_shapes(layers, shape.vocab).layer_weights
     bytes_per_weight = 0.5 + 2.5 / format.group if isinstance(format, Int4) else 1 if format else 2
     weight_bytes = bytes_per_weight * body + 2 * shape.vocab * shape.hidden
     head_bytes = shape.head_dim * shape.kv_bits // 8 + (4 if shape.kv_bits < 16 else 0)

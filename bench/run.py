@@ -20,9 +20,10 @@ from bench.results import save
 from bench.roofline import roofline
 from bench.suite import DENSE_SHAPES, SHAPES, Job, Model, argument_parser, prepared, read_jobs, recorded
 from bench.timing import time_job, token_runner
-from tmcy.checkpoint import CheckpointError, ModelConfig
+from tmcy.checkpoint import CheckpointError
 from tmcy.core.engine_config import parse_engine_config
 from tmcy.engine.worker.weight_store import model_config
+from tmcy.models.config import ModelConfig
 
 _TIMES = ("seconds", "target", "turbomind", "vllm", "roofline", "transformers")
 _HEADINGS = ("tmcy", "target", "TurboMind", "vLLM", "roofline", "transformers", "tokens/s", "peer/tmcy")

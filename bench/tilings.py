@@ -15,7 +15,6 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -24,16 +23,16 @@ import numpy as np
 
 from tmcy.backend.attention import AttentionParams
 from tmcy.backend.gpu import variants
-from tmcy.backend.gpu.encoding import Encoding
-from tmcy.backend.gpu.tiling import COSTS, HOPPER_TOKEN_TILES, Costs, Product, Tiling, candidates, estimate
-from tmcy.backend.interface import Experts, Linear, ModelShape, Norm
+from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.tiling import COSTS, HOPPER_BLOCK_MS, Costs, GemmProblem, Tiling, candidates, estimate
+from tmcy.backend.model_ops import Activation, AddResidual, ExpertWeights, Gate, Linear, Norm, Store
 from tmcy.backend.quantized import Fp8, Int4, WeightFormat
 
 if TYPE_CHECKING:
-    from bench.kernels import Bench
+    from bench.kernels import Bench, Shape
 
-FORMATS: dict[str, tuple[WeightFormat, ...]] = {"plain": (), "int4": (Int4(),), "fp8": (Fp8(),)}
-MORE_SHAPES: dict[str, tuple[Any, ...]] = {  # fields of `ModelShape`; the fit should see more than the benchmark
+FORMATS: dict[str, WeightFormat | None] = {"plain": None, "int4": Int4(), "fp8": Fp8()}
+MORE_SHAPES: dict[str, tuple[Any, ...]] = {  # fields of `Shape`; the fit should see more than the benchmark
     "qwen2.5-1.5b": (1536, 8960, 12, 2, 128, 151936),
     "llama-3.2-3b": (3072, 8192, 24, 8, 128, 128256),
     "qwen3-4b": (2560, 9728, 32, 8, 128, 151936),
@@ -41,18 +40,17 @@ MORE_SHAPES: dict[str, tuple[Any, ...]] = {  # fields of `ModelShape`; the fit s
     "qwen3-30b-a3b": (2048, 0, 32, 4, 128, 151936, 128, 8, 768),
 }
 CONTEXT = 256
-Trial = tuple[Product, dict[Tiling, float]]
+Trial = tuple[GemmProblem, dict[Tiling, float]]
 
 
-def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Callable[[], float]]:
+def layer_timer(bench: Bench, shape: Shape, ops: Any) -> Callable[[int], Callable[[], float]]:
     """Returns a function from a number of tokens to a stopwatch for one decode layer."""
-    from bench.kernels import attention_shape
-    from tmcy.backend.gpu.products import layer_matrices
+    from bench.kernels import BF16, attention_shape
 
     def linear(size: tuple[int, int]) -> Linear:
         weight = bench.normal(*size, std=0.02)
-        for format in shape.formats:
-            plain, weight = weight, bench.device.quantized(format, size, shape.dtype, bench.arena)
+        if shape.format:
+            plain, weight = weight, bench.device.quantized(shape.format, size, BF16, bench.arena)
             bench.device.pack(plain, out=weight)
         return Linear(weight)
 
@@ -62,74 +60,77 @@ def layer_timer(bench: Bench, shape: ModelShape, ops: Any) -> Callable[[int], Ca
         gate_up = linear((shape.experts * 2 * shape.expert_intermediate, shape.hidden))
         down = linear((shape.experts * shape.hidden, shape.expert_intermediate))
         router = Linear(bench.normal(shape.experts, shape.hidden, std=0.02))
-        return [*map(linear, sizes), Experts(router, gate_up, down, renormalize=True)]
+        return [*map(linear, sizes), router, ExpertWeights(shape.routing, gate_up, down)]
 
     attention_ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=256)
-    sizes, attention = layer_matrices(shape), AttentionParams(shape.head_dim**-0.5)
+    sizes, attention = shape.matrices, AttentionParams(shape.head_dim**-0.5)
     layers = [weights_of_a_layer() for _ in range(3 if shape.experts or shape.hidden > 2048 else 6)]  # more than L2
     norm, rotary = Norm(bench.normal(shape.hidden), 1e-5), bench.normal(256, shape.head_dim, dtype=np.float32)
-    buffers = [bench.normal(256, width) for width in (shape.hidden, sizes[0][0], sizes[1][1], shape.intermediate or 64)]
+    buffers = [
+        bench.normal(256, width) for width in (shape.hidden, sizes[0][0], sizes[1][1], 2 * shape.intermediate or 64)
+    ]
     start, slots = bench.normal(256, shape.hidden), bench.integers(np.zeros((256, 3)), -1, 3)
+    logits = bench.arena.empty((256, shape.experts + 8), np.float32)
 
     def timer(tokens: int) -> Callable[[], float]:
         plan, cache_shape = bench.plan(attention_shape(shape), attention_ops, tokens, CONTEXT, prefill=False)
         plan = replace(plan, tokens=slots[:tokens])
-        x, qkv, context, hidden = (buffer[:tokens] for buffer in buffers)
+        stream, qkv, context, gate_up = (buffer[:tokens] for buffer in buffers)
+        caches, add = [bench.normal(*cache_shape).view(np.uint8) for _ in layers], AddResidual(stream, norm)
 
-        def layer(weights: list[Any], cache: Any) -> None:
-            if weights is layers[0]:  # a stream that kept growing would send every token to the same experts
-                ops.normalize(start[:tokens], norm, out=x)
-            ops.project(x, weights[0], norm=norm if weights is not layers[0] else None, out=qkv)
-            attention_ops.attend(qkv, attention, rotary, cache, plan, out=context)
-            ops.add_projection(context, weights[1], into=x, next_norm=norm)
-            if shape.experts:
-                ops.add_experts(x, weights[2], plan, norm=norm, next_norm=norm)
-                return
-            ops.gated_project(x, weights[2], norm=norm, out=hidden)
-            ops.add_projection(hidden, weights[3], into=x, next_norm=norm)
+        def run() -> None:
+            ops.normalize(start[:tokens], norm, out=stream)  # a stream that kept growing would always route alike
+            x = stream
+            for weights, cache in zip(layers, caches, strict=True):
+                ops.project(x, weights[0], Store(qkv))
+                attention_ops.attend(qkv, attention, rotary, cache, plan, out=context)
+                x = ops.project(context, weights[1], add)
+                if shape.experts:
+                    routed = ops.project(x, weights[2], Store(logits[:tokens]))
+                    x = ops.mix_experts(x, routed, weights[3], None, plan, add)
+                else:
+                    x = ops.project(ops.project(x, weights[2], Gate(Activation.SILU, gate_up)), weights[3], add)
 
-        return partial(
-            bench.time, [partial(layer, weights, bench.normal(*cache_shape).view(np.uint8)) for weights in layers], 3
-        )
+        return lambda: bench.time([run], 3) / len(layers)
 
     return timer
 
 
-def trials(bench: Bench, shape: ModelShape, counts: list[int]) -> Iterator[Trial]:
-    ops, launcher = bench.device.model_ops(shape, bench.arena, max_tokens=256, max_rows=256), bench.device.launcher
-    timer, rule = layer_timer(bench, shape, ops), ops.products.gemm.tiling
-    chosen: dict[Product, Tiling] = {}
-    with patch.object(ops.products.gemm, "tiling", lambda work: chosen.setdefault(work, rule(work))):
+def trials(bench: Bench, shape: Shape, counts: list[int]) -> Iterator[Trial]:
+    ops, launcher = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256), bench.device.launcher
+    timer, rule = layer_timer(bench, shape, ops), ops.dispatch.gemm.tiling
+    chosen: dict[GemmProblem, Tiling] = {}
+    with patch.object(ops.dispatch.gemm, "tiling", lambda problem: chosen.setdefault(problem, rule(problem))):
         for tokens in counts:
             chosen.clear()
             by_rule = (stopwatch := timer(tokens))()
-            for work in list(chosen):
-                times = dict.fromkeys(candidates(work), 0.0)
-                launcher.load(variants.gemm(launcher.target, shape.dtype, tiling) for tiling in times)
+            for problem in list(chosen):
+                times = dict.fromkeys(candidates(problem), 0.0)
+                launcher.load(variants.gemm(launcher.target, shape.gemms.dtype, tiling) for tiling in times)
                 for tiling in times:
-                    chosen[work] = tiling
+                    chosen[problem] = tiling
                     times[tiling] = stopwatch()
-                chosen[work] = min(times, key=times.__getitem__)
-                yield work, times
+                chosen[problem] = min(times, key=times.__getitem__)
+                yield problem, times
             print(
                 f"{tokens:4} tokens: a layer takes {by_rule:.1f} µs by the model, {stopwatch():.1f} at best", flush=True
             )
 
 
 def measure(options: argparse.Namespace) -> None:
-    from bench.kernels import BF16, SHAPES, Bench
+    from bench.kernels import SHAPES, Bench
     from tmcy.backend.gpu.device import CudaDevice
 
-    shapes = SHAPES | {name: ModelShape(BF16, *sizes) for name, sizes in MORE_SHAPES.items()}
+    shapes = SHAPES | {name: Shape(*sizes) for name, sizes in MORE_SHAPES.items()}
     if unknown := set(options.shapes) - set(shapes):
         raise SystemExit(f"there is no shape {unknown.pop()}; the shapes are {', '.join(shapes)}")
     device, found = CudaDevice(), []
     for name in options.shapes or shapes:
         print(name)
-        shape = replace(shapes[name], formats=FORMATS[options.weights])
+        shape = shapes[name]._replace(format=FORMATS[options.weights])
         with device.activate(), closing(device.arena()) as arena:
             found += [
-                (work, list(times.items())) for work, times in trials(Bench(device, arena), shape, options.tokens)
+                (problem, list(times.items())) for problem, times in trials(Bench(device, arena), shape, options.tokens)
             ]
     options.out.write_text(json.dumps({"multiprocessors": device.launcher.multiprocessors, "trials": found}))
 
@@ -138,11 +139,11 @@ def regrets(records: list[dict[str, Any]], population: np.ndarray) -> np.ndarray
     """For each column of constants, the share of a layer's time that its choice for one product loses, on average."""
     losses = []
     for record in records:
-        for (tokens, height, depth, encoding, experts), timed in record["trials"]:
-            work = Product(tokens, height, depth, Encoding(*encoding), experts)
+        for (tokens, height, depth, format, experts), timed in record["trials"]:
+            problem = GemmProblem(tokens, height, depth, KernelFormat(*format), experts)
             times = np.array([time for _, time in timed])
-            tilings = [Tiling(work.encoding, *fields[1:]) for fields, _ in timed]
-            scores = [estimate(work, tiling, record["multiprocessors"], Costs(*population)) for tiling in tilings]
+            tilings = [Tiling(problem.format, *fields[1:]) for fields, _ in timed]
+            scores = [estimate(problem, tiling, record["multiprocessors"], Costs(*population)) for tiling in tilings]
             losses.append(times[np.argmin(scores, axis=0)] / times.min() - 1)
     return np.mean(losses, axis=0)
 
@@ -166,7 +167,7 @@ def main(argv: list[str] | None = None) -> None:
     measuring, fitting = commands.add_parser("measure"), commands.add_parser("fit")
     measuring.add_argument("shapes", nargs="*", help="from bench.kernels.SHAPES and MORE_SHAPES (default: all)")
     measuring.add_argument("--weights", choices=FORMATS, default="plain")
-    measuring.add_argument("--tokens", type=int, nargs="+", default=HOPPER_TOKEN_TILES)
+    measuring.add_argument("--tokens", type=int, nargs="+", default=HOPPER_BLOCK_MS)
     measuring.add_argument("--out", type=Path, required=True)
     measuring.set_defaults(run=measure)
     fitting.add_argument("files", type=Path, nargs="+")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tmcy.checkpoint import read_config
+from tmcy.models.config import read_config
 
 _EOS = "<|end|>"
 _LETTERS = string.ascii_lowercase + "etaoinshr" * 3

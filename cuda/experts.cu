@@ -6,12 +6,13 @@
 //
 // Places come from atomic counters, so they vary from run to run. Results do not: a GEMM treats every
 // token of a tile alike.
-#include "common/copy.cuh"
 #include "common/keys.cuh"
 #include "common/layouts.cuh"
 #include "common/rows.cuh"
 
-static_assert(CHOSEN <= 32, "a lane to a choice");
+static_assert(CHOSEN <= 32 && GROUPS <= 32, "a lane to a choice, and to a group");
+
+constexpr int OWN = ceil_div(EXPERTS, 32);  // experts to a lane
 
 struct Choice {
     int expert;  // PADDING for a padding token
@@ -30,12 +31,55 @@ struct Routing {
 struct ChooseArgs {
     Routing routing;
     const Token* tokens;
+    const float* selection_bias;  // [EXPERTS], or null; with SIGMOID
     int renormalize;
+    float scale;
 };
+
+INLINE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
+
+struct Best {
+    u32 key, expert;
+};
+
+// A warp finds the highest of its keys, the lowest expert among equals, and sets that key to 0.
+INLINE Best take_best(u32 (&keys)[OWN]) {
+    u32 key = 0, expert = EXPERTS;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) key = max(key, keys[i]);
+    key = __reduce_max_sync(ALL_LANES, key);
+#pragma unroll
+    for (int i = OWN - 1; i >= 0; --i) expert = keys[i] == key ? i * 32 + lane_index() : expert;
+    expert = __reduce_min_sync(ALL_LANES, expert);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) keys[i] = i * 32 + lane_index() == expert ? 0 : keys[i];
+    return {key, expert};
+}
+
+// A warp sets the keys outside its TOP_GROUPS best groups to 0. Lane g holds group g's two best scores, added up.
+INLINE void keep_best_groups(u32 (&keys)[OWN]) {
+    constexpr int SIZE = EXPERTS / GROUPS;
+    const int lane = lane_index();
+    u32 own = 0;
+    for (int group = 0; group < GROUPS; ++group) {
+        u32 members[OWN];
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) members[i] = (i * 32 + lane) / SIZE == group ? keys[i] : 0;
+        const float first = logit_of(take_best(members).key), second = logit_of(take_best(members).key);
+        if (lane == group) own = key_of(first + second);
+    }
+    int ahead = 0;
+    for (int group = 0; group < GROUPS; ++group) {
+        const u32 other = __shfl_sync(ALL_LANES, own, group);
+        ahead += other > own || (other == own && group < lane);
+    }
+    const u32 kept = __ballot_sync(ALL_LANES, lane < GROUPS && ahead < TOP_GROUPS);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) keys[i] = kept >> min((i * 32 + lane) / SIZE, 31) & 1 ? keys[i] : 0;
+}
 
 // Grid: tokens, four to a block. A warp owns a token; lane l holds experts l, l + 32, ... and choice l.
 extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__ ChooseArgs args) {
-    constexpr int OWN = ceil_div(EXPERTS, 32);
     const Routing& routing = args.routing;
     const int token = blockIdx.x * 4 + threadIdx.x / 32, lane = lane_index();
     start_next_kernel();
@@ -47,51 +91,52 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
         return;
     }
 
+    // The softmax keeps the order of the logits, so those serve as its keys.
+    const float* row = routing.logits + i64(token) * routing.logit_stride;
     u32 keys[OWN];  // 0 for no expert, or one that is taken
     float logits[OWN];
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
         const bool exists = i * 32 + lane < EXPERTS;
-        logits[i] = exists ? routing.logits[i64(token) * routing.logit_stride + i * 32 + lane] : -INF;
-        keys[i] = exists ? key_of(logits[i]) : 0;
+        logits[i] = exists ? row[i * 32 + lane] : -INF;
+        const float bias = SIGMOID && exists && args.selection_bias ? args.selection_bias[i * 32 + lane] : 0;
+        keys[i] = exists ? key_of(SIGMOID ? sigmoid(logits[i]) + bias : logits[i]) : 0;
     }
+    if (TOP_GROUPS < GROUPS) keep_best_groups(keys);
 
     int own_expert = 0;
     float own_logit = -INF, top = 0;
 #pragma unroll
     for (int rank = 0; rank < CHOSEN; ++rank) {
-        u32 key = 0, expert = EXPERTS;
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) key = max(key, keys[i]);
-        key = __reduce_max_sync(ALL_LANES, key);
-#pragma unroll
-        for (int i = OWN - 1; i >= 0; --i) expert = keys[i] == key ? i * 32 + lane : expert;
-        expert = __reduce_min_sync(ALL_LANES, expert);
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) keys[i] = i * 32 + lane == expert ? 0 : keys[i];
-        if (rank == 0) top = logit_of(key);
-        if (rank == lane) own_expert = expert, own_logit = logit_of(key);
+        const Best best = take_best(keys);
+        if (rank == 0) top = logit_of(best.key);
+        if (rank == lane) own_expert = best.expert, own_logit = logit_of(best.key);
     }
 
     const int place = lane < CHOSEN ? atomicAdd(routing.counts + own_expert, 1) : 0;
-    const float own_mass = __expf(own_logit - top);
-    float all_mass = 0;
+    float own_mass, total;
+    if (SIGMOID) {
+        own_mass = lane < CHOSEN ? sigmoid(row[own_expert]) : 0;
+        total = args.renormalize ? sum_over_lanes(own_mass) + 1e-20f : 1;
+    } else {
+        float all_mass = 0;
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) all_mass += __expf(logits[i] - top);
-    const float total = sum_over_lanes(args.renormalize ? own_mass : all_mass);
-    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total};
+        for (int i = 0; i < OWN; ++i) all_mass += __expf(logits[i] - top);
+        own_mass = __expf(own_logit - top);
+        total = sum_over_lanes(args.renormalize ? own_mass : all_mass);
+    }
+    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total * args.scale};
 }
 
 struct DispatchArgs {
     Routing routing;
     const Half* x;
-    const Half* gamma;
+    RowNorm norm;
     Half* queues;  // [tokens × CHOSEN][width]
     TokenTile* tiles;
     int tile_count;
     int tile_tokens;
     int width;
-    float eps;
 };
 
 // A warp adds up `measure(count)` over the experts before `end`.
@@ -134,24 +179,22 @@ extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
         const int first_row = sum_before(counts, __shfl_sync(ALL_LANES, own.expert, rank), itself);
         if (lane_index() == rank) rows[rank] = choices[rank].row = first_row + own.row;
     }
-    normalize_row(args.x + i64(token) * args.width, args.gamma, args.width, args.eps,
-                  [&](int column, const float (&y)[8]) {
+    args.norm.apply(args.x + i64(token) * args.width, args.width, [&](int column, const float (&y)[8]) {
 #pragma unroll
-                      for (int rank = 0; rank < CHOSEN; ++rank)
-                          store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
-                  });
+        for (int rank = 0; rank < CHOSEN; ++rank) store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
+    });
 }
 
 struct CombineArgs {
     Routing routing;
-    const Half* outputs;     // in the queues' order
-    const Half* shared;      // the shared expert's output, or null
-    const Half* next_gamma;  // of the norm that follows, or null
-    Half* x;
-    Half* normed;  // receives that norm of x
+    const Half* outputs;  // in the queues' order
+    const Half* shared;   // the shared expert's output, or null
+    Half* out;
+    Half* normed;  // receives the norm of `out`, or is null
+    RowNorm norm;
     int width;
-    int replace;
-    float eps;
+    int gates_shared;  // the sigmoid of one more logit weighs the shared expert
+    int adds;          // to what `out` holds
 };
 
 // Grid: tokens.
@@ -159,7 +202,7 @@ extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
     const Routing& routing = args.routing;
     const i64 start = i64(blockIdx.x) * args.width;
     start_next_kernel();
-    if (args.next_gamma) for_each_chunk(args.width, [&](int column) { prefetch_line(args.next_gamma + column); });
+    if (args.normed) args.norm.prefetch(args.width);
     wait_for_inputs();
     if (blockIdx.x == 0)
         for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) routing.counts[expert] = 0;
@@ -169,7 +212,7 @@ extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
     for (int rank = 0; rank < CHOSEN; ++rank) choices[rank] = routing.choices[blockIdx.x * CHOSEN + rank];
     if (choices[0].expert == PADDING) return;
     const float shared_weight =
-        args.shared ? 1 / (1 + __expf(-routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS])) : 0;
+        args.gates_shared ? sigmoid(routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS]) : 1;
 
     for_each_chunk(args.width, [&](int column) {
         float sum[8] = {};
@@ -182,10 +225,10 @@ extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
         for (int rank = 0; rank < CHOSEN; ++rank)
             add(args.outputs + i64(choices[rank].row) * args.width, choices[rank].weight);
         if (args.shared) add(args.shared + start, shared_weight);
-        if (!args.replace) add(args.x + start, 1);
-        store(args.x + start + column, pack(sum));
+        if (args.adds) add(args.out + start, 1);
+        store(args.out + start + column, pack(sum));
     });
-    if (args.next_gamma)  // each thread reads back only what it wrote
-        normalize_row(args.x + start, args.next_gamma, args.width, args.eps,
-                      [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
+    if (args.normed)  // each thread reads back only what it wrote
+        args.norm.apply(args.out + start, args.width,
+                        [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }

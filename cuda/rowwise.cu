@@ -1,6 +1,6 @@
 // The small kernels of a model pass. In each, a block owns one token's row and a thread moves 16 bytes
 // at a time.
-#include "common/copy.cuh"
+#include "common/activations.cuh"
 #include "common/layouts.cuh"
 #include "common/rows.cuh"
 
@@ -65,29 +65,96 @@ struct Sink {
 
 struct NormalizeArgs {
     const Half* x;
-    const Half* gamma;
     const Sample* samples;  // the rows to take, or null for all
+    RowNorm norm;
     Sink sink;
-    float eps;
 };
 
 // out = γ ⊙ x / rms(x)
 extern "C" __global__ void normalize(const __grid_constant__ NormalizeArgs args) {
     const int width = args.sink.width;
     start_next_kernel();
-    for_each_chunk(width, [&](int column) { prefetch_line(args.gamma + column); });
+    args.norm.prefetch(width);
     wait_for_inputs();
     const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * width;
-    normalize_row(row, args.gamma, width, args.eps,
-                  [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
+    args.norm.apply(row, width, [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
+}
+
+struct AddResidualArgs {
+    const Half* branch;
+    Half* stream;
+    Half* normed;  // or null; it may be `branch`
+    const Half* post_gamma;
+    const Half* next_gamma;
+    float post_offset;
+    float post_eps;
+    float next_offset;
+    float next_eps;
+    float scale;
+    int has_post_norm;
+    int width;
+};
+
+// stream += scale × post_norm(branch), and normed = next_norm(stream).
+extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs args) {
+    const RowNorm post_norm = {args.post_gamma, args.post_offset, args.post_eps};
+    const RowNorm next_norm = {args.next_gamma, args.next_offset, args.next_eps};
+    const int width = args.width;
+    const i64 start = i64(blockIdx.x) * width;
+    start_next_kernel();
+    post_norm.prefetch(width);
+    next_norm.prefetch(width);
+    wait_for_inputs();
+
+    const auto add = [&](int column, const auto& y) {
+        const Packed<8> x = load<8>(args.stream + start + column);
+        float sum[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum[i] = x[i] + args.scale * y[i];
+        store(args.stream + start + column, pack(sum));
+    };
+    if (args.has_post_norm) post_norm.apply(args.branch + start, width, add);
+    else for_each_chunk(width, [&](int column) { add(column, load<8>(args.branch + start + column)); });
+    if (args.normed)  // each thread reads back only what it wrote
+        next_norm.apply(args.stream + start, width,
+                        [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
+}
+
+struct ScaleArgs {
+    Half* halves;  // the array is one of these two, and the other is null
+    float* floats;
+    i64 count;  // a multiple of 8
+    float factor;
+    float cap;
+};
+
+// x = factor × x, and then cap × tanh(x / cap) unless cap is 0. The grid runs over the whole array, not its rows.
+extern "C" __global__ void scale(const __grid_constant__ ScaleArgs args) {
+    const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * 8;
+    const auto scaled = [&](float x) {
+        return args.cap ? args.cap * tanhf(x * args.factor / args.cap) : x * args.factor;
+    };
+    take_turn();
+    if (first >= args.count) return;
+    if (args.floats) {
+        float4* fours = reinterpret_cast<float4*>(args.floats + first);
+        const float4 x[2] = {fours[0], fours[1]};
+        for (int i = 0; i < 2; ++i) fours[i] = {scaled(x[i].x), scaled(x[i].y), scaled(x[i].z), scaled(x[i].w)};
+        return;
+    }
+    const Packed<8> x = load<8>(args.halves + first);
+    float y[8];
+    for (int i = 0; i < 8; ++i) y[i] = scaled(x[i]);
+    store(args.halves + first, pack(y));
 }
 
 struct GateArgs {
     const Half* gate_up;  // [tokens][2 × width]
     Sink sink;
+    int activation;
 };
 
-// out = silu(gate) ⊙ up
+// out = activation(gate) ⊙ up
 extern "C" __global__ void gate(const __grid_constant__ GateArgs args) {
     const int width = args.sink.width;
     const Half* row = args.gate_up + i64(blockIdx.x) * 2 * width;
@@ -95,7 +162,10 @@ extern "C" __global__ void gate(const __grid_constant__ GateArgs args) {
     for_each_chunk(width, [&](int column) {
         const Packed<8> gate = load<8>(row + column), up = load<8>(row + width + column);
         float y[8];
-        for (int i = 0; i < 8; ++i) y[i] = silu(gate[i]) * up[i];
+        if (args.activation == SILU)
+            for (int i = 0; i < 8; ++i) y[i] = gated(SILU, gate[i], up[i]);
+        else
+            for (int i = 0; i < 8; ++i) y[i] = gated(args.activation, gate[i], up[i]);
         args.sink.write(blockIdx.x, column, y);
     });
 }

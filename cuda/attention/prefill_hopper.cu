@@ -15,7 +15,7 @@
 #include "common/wgmma.cuh"
 
 struct PrefillArgs {
-    TensorMap queries;
+    TmaDescriptor queries;
     Layer layer;
     const PrefillWork* work;
     int items;

@@ -111,6 +111,4 @@ INLINE float exp2_fast(float x) {
     return y;
 }
 
-INLINE float silu(float x) { return __fdividef(x, 1.0f + exp2_fast(-x * LOG2_E)); }
-
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

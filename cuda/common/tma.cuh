@@ -3,7 +3,7 @@
 #include "common/copy.cuh"
 
 // A CUtensorMap, encoded by the host.
-struct alignas(64) TensorMap {
+struct alignas(64) TmaDescriptor {
     u8 opaque[128];
 };
 
@@ -67,11 +67,11 @@ INLINE void copy_bytes(u32 target, const void* source, int bytes, Barrier& full)
         : "memory");
 }
 
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+INLINE void prefetch_map(const TmaDescriptor& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies the box whose corner is at (0, i, j, k); what lies outside the map reads as zero, slowly.
 // tmcy/backend/gpu/tensor_map.py sets the box and explains the map's four dimensions.
-INLINE void copy_box(u32 target, const TensorMap& map, int i, int j, int k, Barrier& full, u64 policy) {
+INLINE void copy_box(u32 target, const TmaDescriptor& map, int i, int j, int k, Barrier& full, u64 policy) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
@@ -80,14 +80,14 @@ INLINE void copy_box(u32 target, const TensorMap& map, int i, int j, int k, Barr
 }
 
 // Brings the same box as far as L2.
-INLINE void prefetch_box(const TensorMap& map, int i, int j, int k) {
+INLINE void prefetch_box(const TmaDescriptor& map, int i, int j, int k) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(0), "r"(i),
                  "r"(j), "r"(k)
                  : "memory");
 }
 
 // One read from L2 delivers the box at (0, row, 0, slab) to every block of the cluster whose bit is set in `blocks`.
-INLINE void broadcast_box(u32 target, const TensorMap& map, int row, int slab, Barrier& full, u16 blocks) {
+INLINE void broadcast_box(u32 target, const TmaDescriptor& map, int row, int slab, Barrier& full, u16 blocks) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %2, %4}], [%5], %6;" ::"r"(target),

@@ -1,7 +1,7 @@
 // What happens to a finished tile of y = x Wᵀ, in both GEMM kernels.
 //
-// A block's tile is ROWS rows of W by TOKENS tokens. Partial sums arrive in shared memory as
-// float[TOKENS][PITCH]. A thread owns four adjacent outputs, and the threads that share a token sit
+// A block's tile is BLOCK_N rows of W by BLOCK_M tokens. Partial sums arrive in shared memory as
+// float[BLOCK_M][PITCH]. A thread owns four adjacent outputs, and the threads that share a token sit
 // side by side in a warp.
 //
 // An RMS norm needs a whole row, which no block has. So it is split between two kernels, using
@@ -10,6 +10,7 @@
 // next one multiplies the first by W, adds up the sums and divides. The constant c keeps |c γ| at most
 // 1, so that float16 overflows no sooner than x itself does.
 #pragma once
+#include "common/activations.cuh"
 #include "common/copy.cuh"
 #include "common/layouts.cuh"
 #include "common/threads.cuh"
@@ -31,13 +32,14 @@ struct Epilogue {
     int square_count;
     int square_stride;
     float next_eps;
+    float branch_scale;  // with ADD: multiplies y
 };
 
 INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index) {
-    return list ? list[index] : TokenTile{0, index * TOKENS, min(TOKENS, e.tokens - index * TOKENS)};
+    return list ? list[index] : TokenTile{0, index * BLOCK_M, min(BLOCK_M, e.tokens - index * BLOCK_M)};
 }
 
-constexpr int PITCH = ROWS + 4;  // puts an accumulator fragment's lanes on 32 different banks
+constexpr int PITCH = BLOCK_N + 4;  // puts an accumulator fragment's lanes on 32 different banks
 
 // One warp finds c, a power of two. It reads constants only.
 INLINE float find_damping(const Epilogue& e) {
@@ -52,8 +54,8 @@ INLINE float find_damping(const Epilogue& e) {
 
 // One warp finds each token's factor: 1 / (c rms) to end a norm, else `damping`, which is c or 1.
 INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float damping, float* scales) {
-    constexpr int LANES = TOKENS < 32 ? 32 / TOKENS : 1;  // to a token
-    for (int i = lane_index() / LANES; i < TOKENS; i += 32 / LANES) {
+    constexpr int LANES = BLOCK_M < 32 ? 32 / BLOCK_M : 1;  // to a token
+    for (int i = lane_index() / LANES; i < BLOCK_M; i += 32 / LANES) {
         const int token = tile.first + i;
         const int count = e.squares && i < tile.count ? e.square_count : 0;
         float sum = 0;
@@ -68,7 +70,7 @@ INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float da
 }
 
 // Tokens that a thread finishes together. A block has few warps, so latencies must overlap within each.
-constexpr int BATCH = TOKENS >= 64 ? 4 : TOKENS >= 32 ? 2 : 1;
+constexpr int BATCH = BLOCK_M >= 64 ? 4 : BLOCK_M >= 32 ? 2 : 1;
 
 // One thread's share of a tile.
 struct TileFinisher {
@@ -82,7 +84,7 @@ struct TileFinisher {
     // The block is `part` of the `parts` that share the tile's tokens.
     INLINE TileFinisher(const Epilogue& e, int tile, const TokenTile& tokens, int part, int parts)
         : e(e), tile(tile), tile_token(tokens.first) {
-        const int lanes = e.mode == GATE ? ROWS / 8 : ROWS / 4;
+        const int lanes = e.mode == GATE ? BLOCK_N / 8 : BLOCK_N / 4;
         row = threadIdx.x % lanes * 4;
         output = tile * lanes * 4 + row;
         token = tokens.count * part / parts + threadIdx.x / lanes * BATCH;
@@ -130,15 +132,15 @@ struct TileFinisher {
         for (; __any_sync(ALL_LANES, token < end); token += stride) {
             float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
             gather(sums, token * PITCH + row, end - token);
-            if (MODE == GATE) gather(ups, token * PITCH + ROWS / 2 + row, end - token);
+            if (MODE == GATE) gather(ups, token * PITCH + BLOCK_N / 2 + row, end - token);
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const float scale = MODE == ADD ? 1 : scales[min(token + i, TOKENS - 1)];
+                const float scale = MODE == ADD ? 1 : scales[min(token + i, BLOCK_M - 1)];
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     y[i][j] = sums[i][j] * scale + bias[j];
-                    if (MODE == GATE) y[i][j] = silu(y[i][j]) * (ups[i][j] * scale + up_bias[j]);
-                    if (MODE == ADD) y[i][j] += residuals[i][j];
+                    if (MODE == GATE) y[i][j] = gated(ACTIVATION, y[i][j], ups[i][j] * scale + up_bias[j]);
+                    if (MODE == ADD) y[i][j] = y[i][j] * e.branch_scale + residuals[i][j];
                 }
             }
             if (MODE == ADD) fetch_residuals(token + stride);
@@ -163,7 +165,7 @@ struct TileFinisher {
                 squares[i] += x[j] * x[j] + e.next_eps;
                 y[i][j] = x[j] * (damping * gamma[j]);
             }
-            squares[i] = sum_over_lanes<ROWS / 4>(token + i < end ? squares[i] : 0);
+            squares[i] = sum_over_lanes<BLOCK_N / 4>(token + i < end ? squares[i] : 0);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
@@ -175,11 +177,11 @@ struct TileFinisher {
     }
 };
 
-// Writes a warp's accumulators, 16 rows by TOKENS tokens, where TileFinisher expects them.
-INLINE void stage_sums(float* partial, int first_row, const float (&sums)[TOKENS / 2]) {
+// Writes a warp's accumulators, 16 rows by BLOCK_M tokens, where TileFinisher expects them.
+INLINE void stage_sums(float* partial, int first_row, const float (&sums)[BLOCK_M / 2]) {
     float* corner = partial + lane_index() % 4 * 2 * PITCH + first_row + lane_index() / 4;
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) corner[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
+    for (int i = 0; i < BLOCK_M / 2; ++i) corner[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
 }
 
 INLINE void add(float (&sum)[4], float4 part) {

@@ -4,7 +4,7 @@
 // the tensor cores straight from shared memory; quantised ones are expanded in registers on the way.
 // With experts, each tile of tokens has its own W.
 //
-// Grid: (a cluster, groups of `sharers` tiles of ROWS rows, tiles of TOKENS tokens).
+// Grid: (a cluster, groups of `sharers` tiles of BLOCK_N rows, tiles of BLOCK_M tokens).
 // Cluster: `splits` shares of k, for each tile of the group. A tile's splits add their partial sums
 // through each other's shared memory, in order. A split's sharers need the same x, and take turns to
 // fetch it for all of them, which spares L2.
@@ -18,8 +18,8 @@
 #include "gemm/weights.cuh"
 
 struct GemmArgs {
-    TensorMap weights;
-    TensorMap inputs;
+    TmaDescriptor weights;
+    TmaDescriptor inputs;
     const TokenTile* token_tiles;  // null without experts
     Fp8Scales scales;
     Epilogue epilogue;
@@ -29,16 +29,16 @@ struct GemmArgs {
     int await_tiles;  // the kernel just before this one writes `token_tiles`
 };
 
-constexpr int MATH_WARPS = ROWS / 16;
+constexpr int MATH_WARPS = BLOCK_N / 16;
 constexpr int THREADS = (MATH_WARPS + 2) * 32;
-constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? TOKENS : TOKENS / 2;
+constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? BLOCK_M : BLOCK_M / 2;
 constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
 constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 128 ? 1 : 0;                     // while the next is expanded
 constexpr int MAX_STAGES = 16;
 constexpr int L2_AHEAD_BYTES = 4500000;  // what memory delivers between two kernels
 
 // A step along k, in the 128-byte lines that the map of W counts.
-constexpr int STEP_LINES = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : ROWS);
+constexpr int STEP_LINES = WEIGHT_BYTES / SLAB_ROW_BYTES / (WEIGHT_BITS == 4 ? STRIPS / 2 : BLOCK_N);
 
 struct Ring {
     Barrier full[MAX_STAGES];
@@ -67,12 +67,12 @@ struct Place {
 // Expanding weights for many tokens keeps an SM busy, and the next kernel's blocks would slow it down.
 // They are then let in only when this block has a ring's worth of steps left.
 INLINE bool starts_next_late(const GemmArgs& args, const Place& place) {
-    return WEIGHT_BITS < 16 && TOKENS > 16 && place.steps > 2 * args.stages;
+    return WEIGHT_BITS < 16 && BLOCK_M > 16 && place.steps > 2 * args.stages;
 }
 
 // Run by one thread.
 INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
-    const bool only_reader = args.token_tiles ? TOKENS < 64 : gridDim.z == 1;
+    const bool only_reader = args.token_tiles ? BLOCK_M < 64 : gridDim.z == 1;
     const u64 weight_policy = only_reader ? read_once() : read_again();
     const u16 sharers = ((1 << args.sharers) - 1) << place.split * args.sharers;
     const int row = place.rows.first_output, part = place.rows.first_part;
@@ -98,7 +98,7 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
 #pragma unroll 1
     for (int step = 0; step < head_start; ++step) copy_weights(step, step);
     // Once the ring is full, memory would idle until x arrives. So it brings one later step into L2.
-    if (WEIGHT_BITS == 16 && TOKENS <= 128 && head_start < place.steps && gridDim.z == 1 &&
+    if (WEIGHT_BITS == 16 && BLOCK_M <= 128 && head_start < place.steps && gridDim.z == 1 &&
         gridDim.x * gridDim.y <= L2_AHEAD_BYTES / WEIGHT_BYTES)
         prefetch_box(args.weights, row, part, line_of((head_start + place.steps) / 2));
     wait_for_inputs();
@@ -118,7 +118,7 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
 // Starts the products of COUNT slabs of a stage. A slab is expanded while the one
 // before it is multiplied, unless the sums leave no registers for that.
 template <int COUNT>
-INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first_slab, int strip, bool accumulate) {
+INLINE void start_products(float (&sums)[BLOCK_M / 2], const u8* stage, int first_slab, int strip, bool accumulate) {
     const Operand weights = Operand::at(shared_address(stage) + strip / 4 * 64 * SLAB_ROW_BYTES);
     const Operand inputs = Operand::at(shared_address(stage) + INPUTS_AT);
     pin(sums);
@@ -136,9 +136,9 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
         if (WEIGHT_BITS < 16 || slab == first_slab) begin_products();
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
-            const Operand b = inputs + (slab * TOKENS * SLAB_ROW_BYTES + k * 32);
+            const Operand b = inputs + (slab * BLOCK_M * SLAB_ROW_BYTES + k * 32);
             if constexpr (WEIGHT_BITS < 16) wgmma(sums, fragments[k], b, accumulate || slab > first_slab || k > 0);
-            else wgmma(sums, weights + (slab * ROWS * SLAB_ROW_BYTES + k * 32), b, true);
+            else wgmma(sums, weights + (slab * BLOCK_N * SLAB_ROW_BYTES + k * 32), b, true);
         }
     }
     commit_products();
@@ -147,15 +147,15 @@ INLINE void start_products(float (&sums)[TOKENS / 2], const u8* stage, int first
 // A stage's products. `scales` is for each of its units, with FP8. With quantised weights and very few
 // tokens, wgmma cannot keep up with memory, so mma.sync does those. With plain weights the products
 // may still be running on return, unless the stage is to be `refilled`.
-INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip, const float2* scales, bool refilled) {
-    if constexpr (WEIGHT_BITS == 4 && TOKENS <= 16) {
+INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, const float2* scales, bool refilled) {
+    if constexpr (WEIGHT_BITS == 4 && BLOCK_M <= 16) {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) multiply_codes(sums, stage, strip, slab);
         __syncwarp();
-    } else if constexpr (WEIGHT_BITS == 8 && TOKENS <= 16) {
+    } else if constexpr (WEIGHT_BITS == 8 && BLOCK_M <= 16) {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
-            float part[TOKENS / 2] = {};  // of its own, so that the slabs' products overlap
+            float part[BLOCK_M / 2] = {};  // of its own, so that the slabs' products overlap
             multiply_slab(part, stage, strip, slab);
             add_scaled(sums, part, scales[slab / 2]);
         }
@@ -163,7 +163,7 @@ INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip
     } else if constexpr (WEIGHT_BITS == 8) {
 #pragma unroll
         for (int unit = 0; unit < UNITS; ++unit) {
-            float part[TOKENS / 2];
+            float part[BLOCK_M / 2];
             start_products<2>(part, stage, 2 * unit, strip, false);
             await_products<0>();
             pin(part);
@@ -177,7 +177,7 @@ INLINE void multiply_stage(float (&sums)[TOKENS / 2], const u8* stage, int strip
 }
 
 // Run by each math warp, on its strip of 16 rows.
-INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
+INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
     constexpr int SCALES = WEIGHT_BITS == 8 ? UNITS : 0;
     const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
     float2 scales[SCALES + 1], next_scales[SCALES + 1];  // fetched a step ahead
@@ -206,7 +206,7 @@ INLINE void multiply(float (&sums)[TOKENS / 2], const GemmArgs& args, const Plac
 // Adds up a batch's partial sums from all splits, with several reads in flight. Every read is used, so
 // none is still under way when this block lets the others leave.
 INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const Place& place, u32 address, int tokens) {
-    constexpr int AT_ONCE = TOKENS >= 128 ? 3 : 8 / BATCH;
+    constexpr int AT_ONCE = BLOCK_M >= 128 ? 3 : 8 / BATCH;
     for (int first = 0; first < args.splits; first += AT_ONCE) {
         float4 parts[AT_ONCE][BATCH] = {};
 #pragma unroll
@@ -224,7 +224,7 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
-    __shared__ float scales[TOKENS];
+    __shared__ float scales[BLOCK_M];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
     const u32 tiles = shared_address(partial);
     const int warp = warp_index();
@@ -260,7 +260,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
     if (EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
     if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, damping, scales);
     if (warp < MATH_WARPS) {
-        float sums[TOKENS / 2] = {};
+        float sums[BLOCK_M / 2] = {};
         multiply(sums, args, place, ring, warp);
         wait_at(1, THREADS);  // no warp still reads the ring
         stage_sums(partial, warp * STRIP, sums);

@@ -21,7 +21,7 @@ struct Nibbles {
 
     INLINE int get(int row, int column) const {
         const u32 word = *static_cast<const u32*>(axis ? words.at(row, column / 8) : words.at(row / 8, column));
-        return ((word >> 4 * (places >> 4 * ((axis ? column : row) % 8) & 15)) + offset) & 15;
+        return (word + u32(offset)) >> 4 * (places >> 4 * ((axis ? column : row) % 8) & 15) & 15;
     }
 };
 

@@ -3,7 +3,7 @@
 // Like hopper.cu it computes yᵀ = W xᵀ. Without clusters, k is split inside the block instead, and
 // tiles are short so that there are enough of them.
 //
-// Grid: (tiles of ROWS rows, tiles of TOKENS tokens).
+// Grid: (tiles of BLOCK_N rows, tiles of BLOCK_M tokens).
 // Block: four warps. All of them fill a ring of stages, each two slabs of W and of x. A warp multiplies
 // one strip of 16 rows by one slab of every stage.
 #include "gemm/weights.cuh"
@@ -46,19 +46,19 @@ INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTil
             [](int strip, int chunk) { return (strip * CHUNKS + chunk) * 16; });
     } else {
         constexpr int CHUNKS = UNIT * WEIGHT_BITS / 128;
-        copy_tile<ROWS, CHUNKS>(
+        copy_tile<BLOCK_N, CHUNKS>(
             stage, args.weights, WEIGHT_BITS == 8 ? units * CHUNKS : depth / 8, unit * CHUNKS,
             [&](int row) { return rows.source(row); },
-            [](int row, int chunk) { return tile_offset(row, chunk, ROWS); });
+            [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_N); });
     }
-    copy_tile<TOKENS, UNIT / 8>(
+    copy_tile<BLOCK_M, UNIT / 8>(
         stage + INPUTS_AT, args.inputs, depth / 8, unit * UNIT / 8,
         [&](int row) { return row < tokens.count ? tokens.first + row : -1; },
-        [](int row, int chunk) { return tile_offset(row, chunk, TOKENS); });
+        [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_M); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ GemmArgs args) {
-    __shared__ float scales[TOKENS];
+    __shared__ float scales[BLOCK_M];
     u8* ring = tile_memory();
     float* partials = reinterpret_cast<float*>(ring);  // take the ring's place at the end
     const int strip = warp_index() % 2, slab = warp_index() / 2, units = ceil_div(args.epilogue.depth, UNIT);
@@ -77,22 +77,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     if (warp_index() == 0) find_token_scales(args.epilogue, tokens, find_damping(args.epilogue), scales);
 
     const UnitScaler scaler(args.scales, rows, strip, args.epilogue.depth);
-    float sums[TOKENS / 2] = {};
+    float sums[BLOCK_M / 2] = {};
     for (int unit = 0; unit < units; ++unit) {
         const float2 scale = WEIGHT_BITS == 8 ? scaler.fetch(unit) : float2{};
         await_copies<STAGES - 2>();
         __syncthreads();  // this unit's stage is in, and the last one's is free
         fetch(unit + STAGES - 1);
-        float unscaled[TOKENS / 2] = {};
+        float unscaled[BLOCK_M / 2] = {};
         multiply_slab(WEIGHT_BITS == 8 ? unscaled : sums, ring + unit % STAGES * STAGE_BYTES, strip, slab);
         if (WEIGHT_BITS == 8) add_scaled(sums, unscaled, scale);
     }
 
     __syncthreads();
-    stage_sums(partials + slab * TOKENS * PITCH, strip * STRIP, sums);
+    stage_sums(partials + slab * BLOCK_M * PITCH, strip * STRIP, sums);
     __syncthreads();
     finisher.finish(scales, [&](float (&totals)[BATCH][4], int index, int count) {
         add_partials(totals, partials + index, count);
-        add_partials(totals, partials + TOKENS * PITCH + index, count);
+        add_partials(totals, partials + BLOCK_M * PITCH + index, count);
     });
 }

@@ -1,6 +1,6 @@
 // A stage's tile of W in shared memory, in each format, and how a warp makes A fragments of it.
 //
-// WEIGHT_BITS is 16, 8 (FP8) or 4. A tile is ROWS rows by SLABS slabs of 64 inputs. Plain weights are
+// WEIGHT_BITS is 16, 8 (FP8) or 4. A tile is BLOCK_N rows by SLABS slabs of 64 inputs. Plain weights are
 // copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; int4 is stored as in memory.
 #pragma once
 #include "common/copy.cuh"
@@ -8,12 +8,12 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/formats.cuh"
 
-constexpr int STRIPS = ROWS / STRIP;
+constexpr int STRIPS = BLOCK_N / STRIP;
 constexpr int UNITS = SLABS / 2;
 static_assert(WEIGHT_BITS == 16 || SLABS % 2 == 0, "quantised tiles are whole units");
 
-constexpr int WEIGHT_BYTES = WEIGHT_BITS == 4 ? UNITS * STRIPS * sizeof(Int4Record) : SLABS * ROWS * 8 * WEIGHT_BITS;
-constexpr int INPUT_BYTES = SLABS * TOKENS * SLAB_ROW_BYTES;
+constexpr int WEIGHT_BYTES = WEIGHT_BITS == 4 ? UNITS * STRIPS * sizeof(Int4Record) : SLABS * BLOCK_N * 8 * WEIGHT_BITS;
+constexpr int INPUT_BYTES = SLABS * BLOCK_M * SLAB_ROW_BYTES;
 constexpr int INPUTS_AT = ceil_div(WEIGHT_BYTES, 1024) * 1024;
 constexpr int STAGE_BYTES = INPUTS_AT + INPUT_BYTES;
 
@@ -25,13 +25,13 @@ struct RowTile {
     INLINE RowTile(const Epilogue& e, int tile, int expert)
         : halves(e.mode == GATE ? 2 : 1),
           first_part(expert * halves),
-          first_output(tile * (ROWS / halves)),
+          first_output(tile * (BLOCK_N / halves)),
           outputs(e.outputs) {}
 
     // The row of the whole matrix, or -1 past the end.
     INLINE int source(int row) const {
-        const bool up = halves == 2 && row >= ROWS / 2;
-        const int output = first_output + row - up * (ROWS / 2);
+        const bool up = halves == 2 && row >= BLOCK_N / 2;
+        const int output = first_output + row - up * (BLOCK_N / 2);
         return output < outputs ? (first_part + up) * outputs + output : -1;
     }
 };
@@ -45,7 +45,7 @@ INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) 
 #pragma unroll
         for (int k = 0; k < 4; k += 2) {
             u32 bytes[4];
-            load_matrices(bytes, shared_address(tile) + tile_offset(row, slab * 4 + k + second, ROWS));
+            load_matrices(bytes, shared_address(tile) + tile_offset(row, slab * 4 + k + second, BLOCK_N));
 #pragma unroll
             for (int i = 0; i < 4; ++i)
                 a[k + i / 2][i % 2] = e4m3_pair(bytes[i], 0), a[k + i / 2][i % 2 + 2] = e4m3_pair(bytes[i], 1);
@@ -53,30 +53,30 @@ INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) 
     } else {
 #pragma unroll
         for (int k = 0; k < 4; ++k)
-            load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, ROWS));
+            load_matrices(a[k], shared_address(tile) + tile_offset(row, slab * 8 + 2 * k + second, BLOCK_N));
     }
 }
 
 // B fragments for tokens 8n .. 8n + 7, and steps k and k + 1 of a slab.
 INLINE void load_inputs(u32 (&b)[4], const u8* stage, int slab, int k, int n) {
     load_matrices(b, shared_address(stage + INPUTS_AT) +
-                         tile_offset(n * 8 + lane_index() % 8, slab * 8 + 2 * k + lane_index() / 8, TOKENS));
+                         tile_offset(n * 8 + lane_index() % 8, slab * 8 + 2 * k + lane_index() / 8, BLOCK_M));
 }
 
 // `scale` is for a lane's two rows.
-INLINE void add_scaled(float (&sums)[TOKENS / 2], const float (&part)[TOKENS / 2], float2 scale) {
+INLINE void add_scaled(float (&sums)[BLOCK_M / 2], const float (&part)[BLOCK_M / 2], float2 scale) {
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) sums[i] += part[i] * (i / 2 % 2 ? scale.y : scale.x);
+    for (int i = 0; i < BLOCK_M / 2; ++i) sums[i] += part[i] * (i / 2 % 2 ? scale.y : scale.x);
 }
 
 // A warp multiplies a strip by one slab of a stage's x, on mma.sync.
-INLINE void multiply_slab(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
+INLINE void multiply_slab(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, int slab) {
     u32 a[4][4];
     load_fragments(a, stage, strip, slab);
 #pragma unroll
     for (int k = 0; k < 4; k += 2)
 #pragma unroll
-        for (int n = 0; n < TOKENS / 8; ++n) {
+        for (int n = 0; n < BLOCK_M / 8; ++n) {
             u32 b[4];
             load_inputs(b, stage, slab, k, n);
             mma(sums + n * 4, a[k], b[0], b[1]);
@@ -87,7 +87,7 @@ INLINE void multiply_slab(float (&sums)[TOKENS / 2], const u8* stage, int strip,
 // The same for int4 and very few tokens, where expanding weights costs more than multiplying them.
 // Codes go in as they come out of their word, a second product takes their bias and zero point off,
 // and the scale is applied to the sums.
-INLINE void multiply_codes(float (&sums)[TOKENS / 2], const u8* stage, int strip, int slab) {
+INLINE void multiply_codes(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, int slab) {
     constexpr int STEPS = GROUP < 64 ? GROUP / 16 : 4;  // that share a scale
     const int lane = lane_index();
     const Int4Record& record = reinterpret_cast<const Int4Record*>(stage)[record_index(strip, slab / 2, UNITS)];
@@ -98,11 +98,11 @@ INLINE void multiply_codes(float (&sums)[TOKENS / 2], const u8* stage, int strip
         const uint2 group = record.groups[(slab % 2 * 64 + first * 16) / GROUP][lane / 4];
         const u32 upper = unbiasing_pair<4>(high_twice(group.x), 0), lower = unbiasing_pair<4>(high_twice(group.y), 1);
         const u32 offsets[4] = {upper, lower, upper, lower};
-        float part[TOKENS / 2] = {};
+        float part[BLOCK_M / 2] = {};
 #pragma unroll
         for (int k = first; k < first + STEPS; k += 2)
 #pragma unroll
-            for (int n = 0; n < TOKENS / 8; ++n) {
+            for (int n = 0; n < BLOCK_M / 8; ++n) {
                 u32 b[4];
                 load_inputs(b, stage, slab, k, n);
 #pragma unroll

@@ -16,7 +16,8 @@ from tests.support.checkpoints import tiny_config
 from tests.support.oracle import log_softmax
 from tests.support.quantized import awq, block_fp8
 from tmcy.backend.select import open_device
-from tmcy.checkpoint import ModelWeights, read_config
+from tmcy.models.config import read_config
+from tmcy.models.weights.model_weights import ModelWeights
 
 JOBS = {
     "single": {"requests": [[8, 6]]},
@@ -98,7 +99,7 @@ def test_a_written_quantised_checkpoint_loads_as_weights_of_the_usual_size(tmp_p
     weights = ModelWeights(read_config(tmp_path), cpu, cpu.arena())
     weights.load(tmp_path)
     weights.process()
-    assert weights.layers[1].gate_up.weight.arrays[0].std() == pytest.approx(0.02, rel=0.05)
+    assert weights.decoder.branches[3].block.gate_up.weight.arrays[0].std() == pytest.approx(0.02, rel=0.05)
 
 
 def test_idle_time_is_what_no_kernel_covers():

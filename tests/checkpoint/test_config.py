@@ -8,10 +8,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import tiny_config, write_tokenizer
-from tmcy.checkpoint import CheckpointError, read_config
+from tmcy.checkpoint import CheckpointError
+from tmcy.models.config import read_config
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 2048}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def rope_of(config):
+    return config.spec.layers[0].mixer.rope
+
+
+def windows_of(config):
+    return tuple(layer.mixer.window for layer in config.spec.layers)
 
 
 @pytest.fixture
@@ -42,9 +51,11 @@ def test_omitted_fields_take_the_defaults_of_transformers(read, tmp_path, family
     assert ours.shape.kv_heads == theirs.num_key_value_heads
     assert ours.shape.head_dim == (getattr(theirs, "head_dim", None) or 64)
     assert ours.context_length == theirs.max_position_embeddings
-    assert (ours.norm_eps, ours.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
-    assert ours.rope == read(family, rope_theta=theirs.rope_parameters["rope_theta"], **sizes, without=omitted).rope
-    assert ours.windows == (getattr(theirs, "sliding_window", None) or 0,) * 2
+    assert (ours.spec.head.norm.eps, ours.spec.head.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+    assert rope_of(ours) == rope_of(
+        read(family, rope_theta=theirs.rope_parameters["rope_theta"], **sizes, without=omitted)
+    )
+    assert windows_of(ours) == (getattr(theirs, "sliding_window", None) or 0,) * 2
 
 
 @pytest.mark.parametrize(
@@ -77,17 +88,19 @@ def test_rope_frequencies_match_transformers(read, tmp_path, rope):
     from transformers import AutoConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    ours = read(rope_theta=5e5, rope_scaling=rope).rope
+    ours = rope_of(read(rope_theta=5e5, rope_scaling=rope))
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     np.testing.assert_allclose(ours.frequencies, theirs.inv_freq.numpy(), rtol=2e-6)
     assert ours.amplitude == pytest.approx(theirs.attention_scaling)
 
 
 def test_every_spelling_of_rope_gives_the_same_table(read):
-    expected = read(rope_theta=1e6, rope_scaling={"type": "yarn", **YARN}).rope
-    assert expected != read(rope_scaling={"type": "yarn", **YARN}).rope
-    assert read(rope_theta=1e6, rope_scaling={"rope_type": "yarn", **YARN}).rope == expected
-    assert read(rope_scaling=None, rope_parameters={"rope_type": "yarn", "rope_theta": 1e6, **YARN}).rope == expected
+    expected = rope_of(read(rope_theta=1e6, rope_scaling={"type": "yarn", **YARN}))
+    assert expected != rope_of(read(rope_scaling={"type": "yarn", **YARN}))
+    assert rope_of(read(rope_theta=1e6, rope_scaling={"rope_type": "yarn", **YARN})) == expected
+    assert (
+        rope_of(read(rope_scaling=None, rope_parameters={"rope_type": "yarn", "rope_theta": 1e6, **YARN})) == expected
+    )
 
 
 def test_scaled_rope_extends_the_context(read):
@@ -100,9 +113,9 @@ def test_scaled_rope_extends_the_context(read):
 def test_overrides_win_whichever_way_either_side_spells_rope(read):
     yarn = {"rope_scaling": {"rope_type": "yarn", **YARN}}
     modern = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-    assert read(**modern, options={"hf_overrides": yarn}).rope == read(rope_theta=1e6, **yarn).rope
-    assert read(**modern, options={"hf_overrides": {"rope_theta": 5e5}}).rope == read(rope_theta=5e5).rope
-    assert read(**yarn, options={"hf_overrides": {"rope_scaling": None}}).rope == read().rope
+    assert rope_of(read(**modern, options={"hf_overrides": yarn})) == rope_of(read(rope_theta=1e6, **yarn))
+    assert rope_of(read(**modern, options={"hf_overrides": {"rope_theta": 5e5}})) == rope_of(read(rope_theta=5e5))
+    assert rope_of(read(**yarn, options={"hf_overrides": {"rope_scaling": None}})) == rope_of(read())
     assert read(options={"hf_overrides": {"num_hidden_layers": 1}}).layers == 1
 
 
@@ -127,7 +140,7 @@ def test_a_misspelt_override_is_refused_with_a_suggestion(read):
     ],
 )
 def test_each_layer_gets_its_own_window(read, family, changes, windows):
-    assert read(family, **changes).windows == windows
+    assert windows_of(read(family, **changes)) == windows
 
 
 @pytest.mark.parametrize(
@@ -150,6 +163,17 @@ def test_each_layer_gets_its_own_window(read, family, changes, windows):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "512"}, "vocab_size must be an integer"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers must be an integer from 1 to 1,024"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
+        ({"head_dim": 10**9}, "head_dim must be"),
+        ({"num_attention_heads": 10**9}, "num_attention_heads must be"),
+        ({"hidden_size": 10**9}, "hidden_size must be"),
+        ({"intermediate_size": 10**9}, "intermediate_size must be"),
+        ({"vocab_size": 10**9}, "vocab_size must be"),
+        ({"architectures": ["MixtralForCausalLM"], "num_local_experts": 10**6}, "num_local_experts must be"),
+        ({"architectures": ["LlamaModel"]}, "LlamaModel is not supported"),
+        ({"architectures": ["Mine"], "auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "Mine is not supported"),
+        ({"architectures": ["\x1b[2JFooForCausalLM"]}, r"\\x1b\[2JFoo"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
@@ -158,6 +182,14 @@ def test_each_layer_gets_its_own_window(read, family, changes, windows):
 def test_what_cannot_be_honoured_is_refused_by_name(read, changes, named):
     with pytest.raises(CheckpointError, match=f"config.json.*{named}"):
         read(**changes)
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    ["FSDPLlamaForCausalLM", "OptimizedModule", "PeftModelForCausalLM", "AutoModelForCausalLMWithValueHead"],
+)
+def test_the_class_name_of_a_trainers_wrapper_gives_way_to_the_model_type(read, wrapper):
+    assert read(architectures=[wrapper]) == read()
 
 
 def test_eos_ids_are_gathered_from_every_file(read, tmp_path):
@@ -216,5 +248,7 @@ def test_any_config_gives_a_usable_model_or_a_checkpoint_error(read, changes, ya
     except CheckpointError as error:
         assert "config.json" in str(error)
     else:
-        assert np.isfinite(np.float32([*config.rope.frequencies, config.rope.amplitude, config.norm_eps])).all()
-        assert len(config.rope.frequencies) == config.shape.head_dim / 2
+        assert np.isfinite(
+            np.float32([*rope_of(config).frequencies, rope_of(config).amplitude, config.spec.head.norm.eps])
+        ).all()
+        assert len(rope_of(config).frequencies) == config.shape.head_dim / 2

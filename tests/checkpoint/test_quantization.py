@@ -9,7 +9,9 @@ from safetensors.numpy import load_file
 from tests.support.checkpoints import save_tensors, tiny_config
 from tests.support.quantized import awq, block_fp8, compressed, gptq
 from tmcy.backend.reference.device import ReferenceDevice
-from tmcy.checkpoint import CheckpointError, ModelWeights, read_config
+from tmcy.checkpoint import CheckpointError
+from tmcy.models.config import read_config
+from tmcy.models.weights.model_weights import ModelWeights
 
 KEYS = "model.layers.1.self_attn.k_proj"
 
@@ -107,14 +109,23 @@ def test_group_indices_that_cannot_be_honoured_are_refused(make_checkpoint, tmp_
         load(tmp_path, model.config, tensors).update({name: changed[name] for name in changed if KEYS in name})
 
 
-@pytest.mark.parametrize(("scheme", "zero"), [(gptq(), 0), (gptq(checkpoint_format="gptq_v2"), 15)])
-def test_the_version_of_gptq_decides_what_a_stored_zero_point_means(make_checkpoint, tmp_path, scheme, zero):
+@pytest.mark.parametrize(
+    ("scheme", "word", "zeros"),
+    [
+        (gptq(), 0xEEEEEEEF, [0] * 8),
+        (gptq(), 0x77777777, [8] * 8),
+        (gptq(), 0x0E3FDF6F, [0, 8, 0, 15, 0, 5, 15, 1]),
+        (gptq(checkpoint_format="gptq_v2"), 0x1F50F080, [0, 8, 0, 15, 0, 5, 15, 1]),
+        (gptq(checkpoint_format="gptq_v2"), 0xFFFFFFFF, [15] * 8),
+    ],
+)
+def test_the_version_of_gptq_decides_what_a_stored_zero_point_means(make_checkpoint, tmp_path, scheme, word, zeros):
     model = make_checkpoint(quantization_config=scheme)
     tensors = load_file(model.path / "model.safetensors")
-    for suffix, value in ("qzeros", -1), ("qweight", 0x33333333), ("scales", 0.5):
+    for suffix, value in ("qzeros", np.uint32(word).view(np.int32)), ("qweight", 0x33333333), ("scales", 0.5):
         tensors[f"{KEYS}.{suffix}"] = np.full_like(tensors[f"{KEYS}.{suffix}"], value)
-    values = load(tmp_path, model.config, tensors).layers[1].qkv.weight.arrays[0]
-    np.testing.assert_array_equal(values[256:384], (3 - zero) * 0.5)
+    values = load(tmp_path, model.config, tensors).decoder.branches[2].block.qkv.weight.arrays[0]
+    np.testing.assert_array_equal(values[256:384].T, np.tile((3 - np.array(zeros)) * 0.5, (128, 16)))
 
 
 def test_tensors_that_belie_the_config_are_named(make_checkpoint, tmp_path, tiny):

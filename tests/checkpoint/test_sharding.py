@@ -5,8 +5,14 @@ import pytest
 
 from tests.support.quantized import awq, block_fp8, compressed, gptq
 from tmcy.backend.layouts import StepPlan
+from tmcy.backend.model_ops import Normed, Store
 from tmcy.backend.reference.device import ReferenceDevice
-from tmcy.checkpoint import CheckpointError, ModelWeights, read_config
+from tmcy.checkpoint import CheckpointError
+from tmcy.comm.host_comm import HostComm
+from tmcy.core.cache_spec import LayerCache
+from tmcy.models.config import read_config
+from tmcy.models.transformer import Transformer
+from tmcy.models.weights.model_weights import ModelWeights
 
 TOKENS = 9
 PLAN = StepPlan(
@@ -51,27 +57,14 @@ def load(device, directory, rank=0, ranks=1):
 
 def terms(device, weights):
     """What the first layer's attention, and its FFN, would add to a fixed residual stream."""
-    shape, layer = weights.shape, weights.layers[0]
-    ops = device.model_ops(shape, device.arena(), max_tokens=TOKENS, max_rows=1)
-    x = np.random.default_rng(0).standard_normal((TOKENS, shape.hidden), np.float32)
-    qkv, context, gated = (
-        device.empty((TOKENS, width), np.float32)
-        for width in (layer.qkv.weight.shape[0], shape.heads * shape.head_dim, shape.intermediate)
-    )
-    rotary = device.empty((TOKENS, shape.head_dim // 2, 2), np.float32)
-    cache = device.empty((1, device.kv_block_bytes(weights.attention_shape)), np.uint8)
-    attention_ops = device.attention_ops(weights.attention_shape, device.arena(), max_rows=1)
-    attention, ffn = np.zeros_like(x), x.copy()
-    attention_ops.rotary(PLAN, weights.rope, out=rotary)
-    ops.project(x, layer.qkv, norm=layer.attention_norm, out=qkv)
-    attention_ops.attend(qkv, layer.attention, rotary, cache, PLAN, out=context)
-    ops.project(context, layer.output, out=attention)
-    if layer.experts:
-        ops.add_experts(ffn, layer.experts, PLAN, norm=layer.ffn_norm, replace=True)
-    else:
-        ops.gated_project(x, layer.gate_up, norm=layer.ffn_norm, out=gated)
-        ops.project(gated, layer.down, out=ffn)
-    return np.stack([attention, ffn])
+    sizes = {"max_tokens": TOKENS, "max_batch_size": 1, "max_logits": 1}
+    model = Transformer(weights, device, device.arena(), **sizes, data_group=HostComm())
+    model.bind_caches([LayerCache(0, device.empty((1, spec.block_bytes), np.uint8)) for spec in model.cache_specs])
+    x = np.random.default_rng(0).standard_normal(model.residual.shape, np.float32)
+    step, results = model.begin_step(x, [PLAN]), np.zeros((2, *x.shape), np.float32)
+    for branch, out in zip(weights.decoder.branches, results, strict=True):
+        branch.block.forward(Normed(x, branch.pre_norm), step, Store(out))
+    return results
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 7])
@@ -80,15 +73,20 @@ def test_the_ranks_add_up_to_the_whole_model(cpu, make_checkpoint, case, ranks):
     family, changes = CASES[case]
     directory = make_checkpoint(family, num_hidden_layers=1, **changes).path
     whole, shards = load(cpu, directory), [load(cpu, directory, rank, ranks) for rank in range(ranks)]
-    assert len({shard.shape for shard in shards}) == 1
-    assert shards[0].shape.intermediate % 64 == shards[0].shape.expert_intermediate % 64 == 0
+    declared, vocab = [shard.decoder.declared for shard in shards], whole.config.shape.vocab
+    [(shapes, _)] = {(each.gemm_shapes(1, vocab), *each.attention_shapes) for each in declared}
+    assert all(matrix.inputs % 64 == 0 for matrix in shapes.matrices)
+    assert all(mixture.width % 64 == 0 for mixture in shapes.mixtures)
     np.testing.assert_allclose(
         sum(terms(cpu, shard) for shard in shards), terms(cpu, whole), atol=1e-4, equal_nan=False
     )
-    for table in (lambda weights: weights.embedding), (lambda weights: weights.head.weight):
+    for table in (
+        (lambda weights: weights.decoder.embedding.table),
+        (lambda weights: weights.decoder.head.linear.weight),
+    ):
         rows = np.concatenate([table(shard) for shard in shards])
-        np.testing.assert_array_equal(rows[: whole.shape.vocab], table(whole))
-        assert not rows[whole.shape.vocab :].any()
+        np.testing.assert_array_equal(rows[:vocab], table(whole))
+        assert not rows[vocab:].any()
 
 
 def test_a_rank_takes_its_share_of_an_update(cpu, make_checkpoint):

@@ -9,7 +9,9 @@ from ml_dtypes import bfloat16
 
 from tests.support.checkpoints import save_tensors, write_checkpoint
 from tmcy.backend.select import open_device
-from tmcy.checkpoint import CheckpointError, ModelWeights, read_config
+from tmcy.checkpoint import CheckpointError
+from tmcy.models.config import read_config
+from tmcy.models.weights.model_weights import ModelWeights
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 KEYS = "model.layers.1.self_attn.k_proj.weight"
@@ -68,7 +70,7 @@ def test_every_tensor_arrives_under_its_name(loader, make_checkpoint, dtype, sha
 def test_named_tensors_are_rows_of_the_fused_matrices(loader, tiny):
     weights = loader.load(tiny.path)
     weights.update({KEYS: np.full((128, 128), 3.0)})
-    qkv = loader.read(weights.layers[1].qkv.weight)
+    qkv = loader.read(weights.decoder.branches[2].block.qkv.weight)
     np.testing.assert_array_equal(qkv[:256], tiny.tensors[KEYS.replace("k_proj", "q_proj")])
     np.testing.assert_array_equal(qkv[256:384], 3.0)
     np.testing.assert_array_equal(qkv[384:], tiny.tensors[KEYS.replace("k_proj", "v_proj")])
@@ -86,9 +88,58 @@ def test_a_tied_head_loads_under_either_name_or_both(cpu, make_checkpoint, tmp_p
     tensors = dict(tied.tensors)
     tensors |= dict.fromkeys(stored_as, tensors.pop(EMBEDDING))
     weights = cpu.load(resave(tied, tmp_path, tensors))
-    np.testing.assert_array_equal(weights.head.weight, tied.tensors[EMBEDDING])
+    np.testing.assert_array_equal(weights.decoder.head.linear.weight, tied.tensors[EMBEDDING])
     weights.update({EMBEDDING: np.ones((512, 128))})
-    np.testing.assert_array_equal(weights.head.weight, 1.0)
+    np.testing.assert_array_equal(weights.decoder.head.linear.weight, 1.0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(cpu, make_checkpoint, tmp_path, caplog, dtype):
+    tied = make_checkpoint(tie_word_embeddings=True)
+    table = tied.tensors[EMBEDDING]
+    tensors = {name: tensor.astype(np.float16) for name, tensor in tied.tensors.items()} | {HEAD: table.astype(dtype)}
+    assert read_config(resave(tied, tmp_path, tensors)).spec.head.tied and not caplog.text
+    tensors[HEAD][-1, -1] += 1
+    weights = cpu.load(resave(tied, tmp_path, tensors))
+    np.testing.assert_array_equal(weights.decoder.head.linear.weight, tensors[HEAD])
+    np.testing.assert_array_equal(weights.decoder.embedding.table, table)
+    assert "a different head, which is used" in caplog.text
+
+
+def test_an_update_cannot_untie_the_head(loader, make_checkpoint):
+    weights, table = loader.load(make_checkpoint(tie_word_embeddings=True).path), np.ones((512, 128))
+    weights.update({EMBEDDING: table, HEAD: table.copy()})
+    with pytest.raises(ValueError, match="lm_head.weight differs from .*tie_word_embeddings"):
+        weights.update({EMBEDDING: 2 * table, HEAD: 3 * table})
+    np.testing.assert_array_equal(loader.read(weights.named[HEAD]), 1.0)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: "base_model.model." + name.replace("_proj.", "_proj.base_layer."),
+        lambda name: name.replace(".self_attn", "._checkpoint_wrapped_module._orig_mod.self_attn"),
+    ],
+    ids=["compile", "ddp", "peft", "inner wrappers"],
+)
+def test_names_that_trainers_leave_work_in_files_and_in_updates(cpu, tiny, tmp_path, rename):
+    tensors = {rename(name): tensor for name, tensor in tiny.tensors.items()}
+    updated = cpu.allocate(tiny.path)
+    updated.update(tensors)
+    for weights in updated, cpu.load(resave(tiny, tmp_path, tensors)):
+        assert weights.unfilled() == []
+        for name, expected in tiny.tensors.items():
+            np.testing.assert_array_equal(weights.named[name], expected, name)
+
+
+def test_an_unmerged_adapter_and_a_tensor_under_two_names_are_refused(cpu, tiny, tmp_path):
+    adapter = {"base_model.model." + KEYS.replace("weight", "lora_A.default.weight"): np.ones((8, 128))}
+    with pytest.raises(ValueError, match="unknown tensor 'model.layers.1.self_attn.k_proj.lora_A"):
+        cpu.load(tiny.path).update(adapter)
+    with pytest.raises(CheckpointError, match=f"holds {NORM} twice"):
+        cpu.load(resave(tiny, tmp_path, tiny.tensors | {f"_orig_mod.{NORM}": np.ones(128)}))
 
 
 def test_a_tied_model_saved_without_its_head_module_loads(cpu, make_checkpoint, tmp_path):
@@ -111,7 +162,7 @@ def test_an_unfit_tensor_is_refused_by_name_before_anything_is_written(cpu, tiny
     weights = cpu.allocate(resave(tiny, tmp_path, tensors))
     with pytest.raises(CheckpointError, match=message):
         weights.load(tmp_path)
-    assert np.isnan(weights.embedding).all()
+    assert np.isnan(weights.decoder.embedding.table).all()
     assert weights.unfilled() == list(weights.named)
 
 
@@ -196,7 +247,7 @@ def test_one_bad_entry_keeps_the_whole_bucket_out(cpu, tiny, entry, error, messa
 
 def test_discarded_weights_are_refilled_bucket_by_bucket_with_their_rope_table(loader, tiny):
     weights = loader.load(tiny.path)
-    frequencies = loader.read(weights.rope.frequencies)
+    frequencies = loader.read(weights.decoder.declared.ropes[0][0].frequencies)
     loader.arena.release(keep=False)
     weights.discard()
     loader.arena.restore()
@@ -204,7 +255,7 @@ def test_discarded_weights_are_refilled_bucket_by_bucket_with_their_rope_table(l
     assert weights.unfilled() == [KEYS]
     weights.update({KEYS: tiny.tensors[KEYS]})
     assert weights.unfilled() == []
-    np.testing.assert_array_equal(loader.read(weights.rope.frequencies), frequencies)
+    np.testing.assert_array_equal(loader.read(weights.decoder.declared.ropes[0][0].frequencies), frequencies)
 
 
 @pytest.mark.parametrize(("tied", "embedding_std"), [(False, 1.0), (True, 0.02)])
@@ -212,8 +263,8 @@ def test_random_weights_follow_the_recipe_of_the_benchmark(loader, make_checkpoi
     weights = loader.allocate(make_checkpoint(tie_word_embeddings=tied).path)
     weights.randomize()
     keys, values = (loader.read(weights.named[KEYS.replace("k_", f"{part}_")]) for part in "kv")
-    assert loader.read(weights.embedding).std() == pytest.approx(embedding_std, rel=0.03)
+    assert loader.read(weights.decoder.embedding.table).std() == pytest.approx(embedding_std, rel=0.03)
     assert keys.std() == pytest.approx(0.02, rel=0.03)
     assert abs(np.corrcoef(keys.ravel(), values.ravel())[0, 1]) < 0.05
-    np.testing.assert_array_equal(loader.read(weights.final_norm.weight), 1.0)
+    np.testing.assert_array_equal(loader.read(weights.decoder.head.norm.weight), 1.0)
     assert weights.unfilled() == []

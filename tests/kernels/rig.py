@@ -4,7 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
 
-from tmcy.backend.interface import ModelShape
+from tmcy.backend.model_ops import GemmShapes, Linear, MatrixShape
 from tmcy.backend.reference.device import ReferenceDevice
 
 
@@ -52,13 +52,19 @@ class Side:
     def nans(self, *shape, dtype=None):
         return self.put_exact(np.full(shape, np.nan, dtype or self.dtype))
 
+    def identity(self, size):
+        """A projection that gives an `Operand`'s value as it is."""
+        return Linear(self.put(np.eye(size, dtype=np.float32)))
+
     def get(self, array):
         host = self.device.to_host(array)
         return host if host.dtype.kind in "iu" else host.astype(np.float32)
 
-    def model_ops(self, *, hidden=64, intermediate=64, heads=1, kv_heads=1, head_dim=64, max_tokens=1, **others):
-        shape = ModelShape(self.model_dtype, hidden, intermediate, heads, kv_heads, head_dim, vocab=64, **others)
-        return self.device.model_ops(shape, self.arena, max_tokens=max_tokens, max_rows=64)
+    def model_ops(self, *matrices, hidden=64, max_tokens=1, mixtures=()):
+        """`matrices` are the fields of a `MatrixShape` each. They matter only where an op needs scratch memory."""
+        matrices = frozenset(MatrixShape(*matrix) for matrix in matrices or [(hidden, hidden)])
+        shapes = GemmShapes(self.model_dtype, hidden, 64, matrices, frozenset(mixtures))
+        return self.device.model_ops(shapes, self.arena, max_tokens=max_tokens)
 
 
 class Rig:

@@ -14,9 +14,9 @@ from tmcy.backend.attention import AttentionShape, QkvLayout
 from tmcy.backend.gpu import attention_tiling, compiler, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
-from tmcy.backend.gpu.encoding import Encoding
-from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, PORTABLE_TOKEN_TILES, Product, hopper_tiling, portable_tiling
-from tmcy.backend.interface import ModelShape
+from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, PORTABLE_BLOCK_MS, GemmProblem, hopper_tiling, portable_tiling
+from tmcy.backend.model_ops import Activation, Routing
 
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 SMALL = variants.rowwise(BF16)
@@ -36,15 +36,16 @@ def attention_variants(target):
 
 def every_variant(target):
     """Each file with each of its formats and tile sizes, though not with every combination of them."""
-    encodings = cycle([Encoding(16), Encoding(4, 32), Encoding(8), Encoding(4)])
+    formats = cycle([KernelFormat(16), KernelFormat(4, 32), KernelFormat(8), KernelFormat(4)])
     dtypes = cycle([BF16, FP16, BF16])
     found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS, *attention_variants(target)]
-    for tokens in HOPPER_TOKEN_TILES if target.hopper else (*PORTABLE_TOKEN_TILES, 64):
-        work = Product(tokens, 28672, 4096, next(encodings))
-        tiling = hopper_tiling(work, 132) if target.hopper else portable_tiling(work)
+    for tokens in HOPPER_BLOCK_MS if target.hopper else (*PORTABLE_BLOCK_MS, 64):
+        problem = GemmProblem(tokens, 28672, 4096, next(formats))
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
         found.append(variants.gemm(target, next(dtypes), tiling))
-    shape = ModelShape(BF16, 64, 64, 1, 1, 64, 64, experts=60, experts_per_token=4)
-    return [*found, variants.experts(shape), variants.rowwise(FP16), variants.packing(BF16, Encoding(4, 32))]
+    found.append(variants.gemm(target, BF16, tiling, Activation.GELU_TANH))
+    found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
+    return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]
 
 
 @pytest.fixture(autouse=True)
@@ -110,3 +111,8 @@ def test_an_unwritable_cache_warns_and_still_works(cache, caplog):
 def test_a_compile_error_carries_the_log():
     with pytest.raises(CompileError, match="KV_BITS"):
         compile_variant(Variant.of("attention/prepare.cu"), Target(80))
+
+
+def test_a_gpu_that_nvrtc_does_not_know_is_named_with_the_remedy():
+    with pytest.raises(CompileError, match=r"NVRTC \d+\.\d+ cannot compile for this GPU \(sm_990\); install a newer"):
+        compile_variant(SMALL, Target(990))

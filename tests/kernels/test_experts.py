@@ -1,8 +1,19 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Experts, Linear, Norm
 from tmcy.backend.layouts import PADDING, StepPlan
+from tmcy.backend.model_ops import (
+    Activation,
+    AddResidual,
+    ExpertWeights,
+    Gate,
+    Linear,
+    MixtureShape,
+    Norm,
+    Normed,
+    Routing,
+    Store,
+)
 from tmcy.backend.quantized import Fp8, Int4
 
 pytestmark = pytest.mark.gpu
@@ -44,29 +55,60 @@ def test_mixture(rig, experts, chosen, shared, format):
             side.device.pack(side.put(matrix), out=weight)
             return Linear(weight)
 
-        sizes = {"experts": experts, "experts_per_token": chosen, "expert_intermediate": WIDTH}
-        formats = (format,) if format else ()
-        ops = side.model_ops(
-            hidden=HIDDEN, intermediate=SHARED_WIDTH * shared, max_tokens=300, formats=formats, **sizes
-        )
-        gate_up, down, *others = map(linear, matrices)
-        mixture = Experts(side.put(router), gate_up, down, not shared, tuple(others) if shared else None)
-        gamma, next_gamma, copy = (
-            side.put(norm),
-            side.put(next_norm),
-            side.put(Linear(np.eye(HIDDEN, dtype=np.float32))),
-        )
+        routing = Routing(experts, chosen, renormalize=not shared)
+        shapes = [(HIDDEN, HIDDEN), (2 * SHARED_WIDTH, HIDDEN, format), (HIDDEN, SHARED_WIDTH, format)]
+        mixtures = [MixtureShape(routing, WIDTH, format, format)]
+        ops = side.model_ops(*shapes, hidden=HIDDEN, max_tokens=300, mixtures=mixtures)
+        gate_up, down, shared_gate_up, shared_down = map(linear, matrices)
+        mixture = ExpertWeights(routing, gate_up, down, gates_shared=shared)
+        gamma, next_gamma, w_router, copy = side.put(norm), side.put(next_norm), side.put(router), side.identity(HIDDEN)
+
+        def mix(x, plan, epilogue):
+            x, tokens, addend = Normed(x, gamma), len(x), None
+            if shared:
+                gated = ops.project(x, shared_gate_up, Gate(Activation.SILU, side.nans(tokens, 2 * SHARED_WIDTH)))
+                addend = ops.project(gated, shared_down, Store(side.nans(tokens, HIDDEN)))
+            logits = ops.project(x, w_router, Store(side.nans(tokens, experts // 8 * 8 + 8, dtype=np.float32)))
+            return ops.mix_experts(x, logits, mixture, addend, plan, epilogue)
+
         results = []
         for values in inputs:
             tokens = np.zeros((len(values), 3), np.int32)
             tokens[-1, 0], values[-1] = PADDING, np.nan
             plan = StepPlan(side.put(tokens), None, None, None, None)
             added, replaced, normed = side.put(values), side.put(values), side.nans(*values.shape)
-            ops.add_experts(replaced, mixture, plan, norm=gamma, replace=True)
-            ops.add_experts(added, mixture, plan, norm=gamma, next_norm=next_gamma)
-            ops.project(added, copy, norm=next_gamma, out=normed)
+            mix(replaced, plan, Store(replaced))
+            ops.project(mix(added, plan, AddResidual(added, next_gamma)), copy, Store(normed))
             results += [side.get(array)[:-1] for array in (added, replaced, normed)]
         return results
 
     for got, want in zip(*rig.both(run), strict=True):
         rig.assert_close(got, want, slack=8)
+
+
+@pytest.mark.parametrize(
+    ("routing", "activation"),
+    [
+        (Routing(8, 2, renormalize=False, sigmoid=True), Activation.GELU_TANH),
+        (Routing(160, 8, renormalize=True, sigmoid=True, scale=2.5), Activation.SILU),
+        (Routing(256, 8, renormalize=True, sigmoid=True, scale=2.5, groups=8, top_groups=4), Activation.SILU),
+        (Routing(36, 4, renormalize=True, sigmoid=True, groups=6, top_groups=1), Activation.SILU),
+    ],
+    ids=["plain", "scaled", "groups", "one group"],
+)
+def test_sigmoid_routing_with_a_selection_bias_and_an_ungated_shared_expert(rig, routing, activation):
+    count, tokens = routing.experts, 70
+    x, shared, norm = rig.normal(tokens, 64), rig.normal(tokens, 64), Norm(rig.normal(64, std=0.1), 1e-5, centred=True)
+    logits, bias = (rig.rng.normal(0, std, size).astype(np.float32) for std, size in [(2, (tokens, 264)), (0.2, count)])
+    gate_up, down = (Linear(rig.normal(count * rows, 64, std=0.125)) for rows in (128, 64))
+
+    def run(side):
+        ops = side.model_ops(max_tokens=tokens, mixtures=[MixtureShape(routing, 64, activation=activation)])
+        experts = ExpertWeights(routing, side.put(gate_up), side.put(down), activation, side.put_exact(bias))
+        plan, gamma = StepPlan(side.put(np.zeros((tokens, 3), np.int32)), None, None, None, None), side.put(norm)
+        arguments = Normed(side.put(x), gamma), side.put_exact(logits), experts, side.put(shared), plan
+        stored = ops.mix_experts(*arguments, Store(side.nans(tokens, 64)))
+        added = ops.mix_experts(*arguments, AddResidual(side.put(x), post_norm=gamma, scale=0.5))
+        return np.stack([side.get(stored), side.get(added)])
+
+    rig.assert_close(*rig.both(run), slack=16)

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Linear, Norm
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Norm, Normed, Store
 
 pytestmark = pytest.mark.gpu
 
 # Both sides of every tile's edge, and of the hand-over to cuBLASLt.
 TOKENS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
+SILU = Activation.SILU
 
 
 def linear(rig, outputs, depth, *, bias=False):
@@ -25,7 +26,7 @@ def test_projection(rig, outputs, depth, bias):
         ops, inputs, w = side.model_ops(max_tokens=len(x)), side.put(x), side.put(weights)
         outs = [side.nans(tokens + 1, outputs) for tokens in TOKENS]
         for out in outs:
-            ops.project(inputs[: len(out) - 1], w, out=out[:-1])
+            ops.project(inputs[: len(out) - 1], w, Store(out[:-1]))
         return [side.get(out) for out in outs]
 
     for got, want in zip(*rig.both(run), strict=True):
@@ -41,36 +42,74 @@ def test_logits_are_float32_for_any_vocabulary(rig, vocab):
         ops, inputs, w = side.model_ops(max_tokens=len(x)), side.put(x), side.put(head)
         outs = [side.nans(tokens, -(-vocab // 8) * 8, dtype=np.float32) for tokens in (1, 40, 130, 260)]
         for out in outs:
-            ops.project(inputs[: len(out)], w, out=out)
+            ops.project(inputs[: len(out)], w, Store(out))
         return np.concatenate([side.get(out)[:, :vocab] for out in outs])
 
     np.testing.assert_allclose(*rig.both(run), rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize(("hidden", "intermediate"), [(64, 64), (576, 1600), (2112, 192)])
-def test_residual_norm_and_gate_in_a_chain(rig, hidden, intermediate):
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "activation"),
+    [(64, 64, SILU), (576, 1600, SILU), (2112, 192, SILU), (128, 192, Activation.GELU_TANH)],
+)
+def test_residual_norm_and_gate_in_a_chain(rig, hidden, intermediate, activation):
     context, residual = rig.normal(max(TOKENS), 1024), rig.normal(max(TOKENS), hidden, std=30)
     context[-1] = np.nan  # a padding row, which must reach no other
     output, gate_up = linear(rig, hidden, 1024, bias=True), linear(rig, 2 * intermediate, hidden, bias=True)
     qkv, ffn_norm = linear(rig, 192, hidden), norm(rig, hidden)
 
     def run(side):
-        ops = side.model_ops(hidden=hidden, intermediate=intermediate, max_tokens=len(context))
+        ops = side.model_ops((64, intermediate), (64, hidden), hidden=hidden, max_tokens=len(context))
         inputs, w_output, w_gate_up, w_qkv, gamma = map(side.put, (context, output, gate_up, qkv, ffn_norm))
-        results = []
+        copy, results = side.identity(intermediate), []
         for tokens in TOKENS:
             x, again = side.put(residual[-tokens:]), side.put(residual[-tokens:])
             gated, projected = side.nans(tokens, intermediate), side.nans(tokens, 192)
-            ops.add_projection(inputs[-tokens:], w_output, into=x, next_norm=gamma)
-            ops.gated_project(x, w_gate_up, norm=gamma, out=gated)
-            ops.add_projection(inputs[-tokens:], w_output, into=again, next_norm=gamma)
-            ops.project(again, w_qkv, norm=gamma, out=projected)
+            normed = ops.project(inputs[-tokens:], w_output, AddResidual(x, gamma))
+            value = ops.project(normed, w_gate_up, Gate(activation, side.nans(tokens, 2 * intermediate)))
+            ops.project(value, copy, Store(gated))
+            ops.project(ops.project(inputs[-tokens:], w_output, AddResidual(again, gamma)), w_qkv, Store(projected))
             results.append([side.get(array)[:-1] for array in (x, gated, projected)])
         return results
 
     for got, want in zip(*rig.both(run), strict=True):
         for got_one, want_one, slack in zip(got, want, (4, 32, 4), strict=True):
             rig.assert_close(got_one, want_one, slack=slack)
+
+
+@pytest.mark.parametrize(
+    ("post_norm", "centred", "scale"), [(True, True, 1.0), (True, False, 0.5), (False, False, 0.22), (False, True, 1.0)]
+)
+def test_a_branch_is_normed_and_scaled_before_it_joins_the_stream(rig, post_norm, centred, scale):
+    hidden, counts = 576, (1, 33, 256, 259)
+    context, residual = rig.normal(max(counts), 128, std=3), rig.normal(max(counts), hidden)
+    output = linear(rig, hidden, 128, bias=True)
+    norms = [Norm(rig.normal(hidden, mean=1 - centred, std=0.2), 1e-5, centred) for _ in range(2)]
+
+    def run(side):
+        ops, copy, results = side.model_ops(hidden=hidden, max_tokens=len(context)), side.identity(hidden), []
+        inputs, w, after, following = map(side.put, (context, output, *norms))
+        for tokens in counts:
+            stream, normed = side.put(residual[:tokens]), side.nans(tokens, hidden)
+            value = ops.project(inputs[:tokens], w, AddResidual(stream, following, after if post_norm else None, scale))
+            ops.project(value, copy, Store(normed))
+            results += [side.get(stream), side.get(normed)]
+        return results
+
+    for got, want in zip(*rig.both(run), strict=True):
+        rig.assert_close(got, want, slack=8)
+
+
+def test_a_normed_value_outlives_the_ops_that_come_between(rig):
+    x, other, weights, gamma = rig.normal(5, 128), rig.normal(5, 128), linear(rig, 128, 128), norm(rig, 128)
+
+    def run(side):
+        ops, w, next_norm = side.model_ops(hidden=128, max_tokens=5), side.put(weights), side.put(gamma)
+        value = ops.project(side.put(x), w, AddResidual(side.put(x), next_norm))
+        ops.project(Normed(side.put(other), next_norm), w, Store(side.nans(5, 128)))
+        return side.get(ops.project(value, w, Store(side.nans(5, 128))))
+
+    rig.assert_close(*rig.both(run), slack=4)
 
 
 @pytest.mark.parametrize(("size", "weight"), [(8000, 16), (0.002, 2**-9)])
@@ -81,8 +120,7 @@ def test_the_norm_neither_overflows_nor_underflows(rig, size, weight):
     def run(side):
         ops, into, out = side.model_ops(hidden=128, max_tokens=3), side.put(x), side.nans(3, 128)
         w, next_norm = side.put(weights), side.put(gamma)
-        ops.add_projection(side.put(zeros), w, into=into, next_norm=next_norm)
-        ops.project(into, w, norm=next_norm, out=out)
+        ops.project(ops.project(side.put(zeros), w, AddResidual(into, next_norm)), w, Store(out))
         return side.get(out) / weight
 
     rig.assert_close(*rig.both(run), slack=4)
@@ -94,8 +132,8 @@ def test_graph_replays_give_the_same_bits(rig):
     x, few, many = side.put(rig.normal(300, 4096)), side.nans(5, 256), side.nans(300, 256)
 
     def work():
-        ops.project(x[:5], weights, out=few)
-        ops.project(x, weights, out=many)
+        ops.project(x[:5], weights, Store(few))
+        ops.project(x, weights, Store(many))
 
     graph = side.device.capture(work)
     assert np.isnan(side.get(few)).all(), "capture ran the work"
@@ -111,17 +149,14 @@ def test_strided_or_mistyped_arrays_are_refused(rig):
     side = rig.gpu
     ops, weights, out = side.model_ops(max_tokens=2), side.put(linear(rig, 64, 64)), side.nans(2, 64)
     with pytest.raises(TypeError, match="contiguous"):
-        ops.project(side.nans(2, 128)[:, ::2], weights, out=out)
+        ops.project(side.nans(2, 128)[:, ::2], weights, Store(out))
     with pytest.raises(TypeError, match="float64"):
-        ops.project(side.nans(2, 64, dtype=np.float64), weights, out=out)
+        ops.project(side.nans(2, 64, dtype=np.float64), weights, Store(out))
     with pytest.raises(TypeError, match="x must be contiguous"):
         ops.normalize(side.nans(2, 128)[:, ::2], side.put(norm(rig, 64)), out=out)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "named"),
-    [({"hidden": 100}, "hidden_size")],
-)
-def test_shapes_without_kernels_are_refused_by_name(untyped_rig, sizes, named):
+@pytest.mark.parametrize(("hidden", "inputs", "named"), [(100, 64, "hidden_size"), (64, 200, "intermediate_size")])
+def test_shapes_without_kernels_are_refused_by_name(untyped_rig, hidden, inputs, named):
     with pytest.raises(ValueError, match=named):
-        untyped_rig.gpu.model_ops(**sizes)
+        untyped_rig.gpu.model_ops((64, inputs), hidden=hidden)

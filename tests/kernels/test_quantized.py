@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Linear, Norm
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Norm, Normed, Store
 from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,10 @@ def int4_source(rig, rows, depth, group, style, order):
         if style == "awq":
             parts = Nibbles(side.put(codes).T, 0, AWQ_PLACES), Nibbles(side.put(zeros).T, 0, AWQ_PLACES)
         else:
-            parts = Nibbles(side.put(codes).T, 1), Nibbles(side.put(zeros).T, 0, offset=1) if style == "gptq" else None
+            parts = (
+                Nibbles(side.put(codes).T, 1),
+                Nibbles(side.put(zeros).T, 0, offset=0x11111111) if style == "gptq" else None,
+            )
         return Int4Source(parts[0], side.put_exact(scales).T, parts[1], group, side.put(order))
 
     return source
@@ -72,16 +75,18 @@ def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
     norm = Norm(rig.normal(depth, mean=1, std=0.1), 1e-5)
 
     def run(side):
-        ops = side.model_ops(hidden=depth, intermediate=depth, max_tokens=len(x), formats=(format,))
+        ops = side.model_ops((384, depth, format), hidden=384, max_tokens=len(x))
         weight = side.device.quantized(format, (384, depth), side.model_dtype, side.arena)
         side.device.pack(second(side), out=weight, first_row=256)
         side.device.pack(first(side), out=weight)
         inputs, gamma, biased, results = side.put(x), side.put(norm), Linear(weight, side.put(bias)), []
+        copy = side.identity(192)
         for tokens in TOKENS:
             outs = side.nans(tokens, 384), side.put(residual[:tokens]), side.nans(tokens, 192)
-            ops.project(inputs[:tokens], biased, out=outs[0])
-            ops.add_projection(inputs[:tokens], Linear(weight), into=outs[1])
-            ops.gated_project(inputs[:tokens], Linear(weight), norm=gamma, out=outs[2])
+            ops.project(inputs[:tokens], biased, Store(outs[0]))
+            ops.project(inputs[:tokens], Linear(weight), AddResidual(outs[1]))
+            gate = Gate(Activation.SILU, side.nans(tokens, 384))
+            ops.project(ops.project(Normed(inputs[:tokens], gamma), Linear(weight), gate), copy, Store(outs[2]))
             results.append([side.get(out) for out in outs])
         return results
 
@@ -94,7 +99,7 @@ def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
 
 
 @pytest.mark.parametrize(("intermediate", "down_format"), [(384, Fp8(128)), (192, Fp8(128)), (384, None)])
-def test_a_gate_that_is_told_of_the_down_product_feeds_it(rig, intermediate, down_format):
+def test_a_gated_value_feeds_the_down_product_in_any_format(rig, intermediate, down_format):
     hidden, counts = 256, (5, 96, 97, 128, 259)
     x, norm = rig.normal(max(counts), hidden), Norm(rig.normal(hidden, mean=1, std=0.1), 1e-5)
     matrices = [(Fp8(128), 2 * intermediate, hidden), (down_format, hidden, intermediate)]
@@ -108,14 +113,14 @@ def test_a_gate_that_is_told_of_the_down_product_feeds_it(rig, intermediate, dow
         return Linear(weight)
 
     def run(side):
-        ops = side.model_ops(hidden=hidden, intermediate=intermediate, max_tokens=len(x), formats=(Fp8(128),))
+        shapes = (2 * intermediate, hidden, Fp8(128)), (hidden, intermediate, down_format)
+        ops = side.model_ops(*shapes, hidden=hidden, max_tokens=len(x))
         (gate_up, down), gamma, results = [linear(side, *matrix) for matrix in matrices], side.put(norm), []
         for tokens in counts:
-            for inputs, promise in ((x[:tokens], down), (-x[:tokens], None)):  # the second must not reuse the first's
-                gated, out = side.nans(tokens, intermediate), side.nans(tokens, hidden)
-                ops.gated_project(side.put(inputs), gate_up, norm=gamma, out=gated, down=promise)
-                ops.project(gated, down, out=out)
-                results.append(side.get(out))
+            for inputs in x[:tokens], -x[:tokens]:  # the second must not reuse the first's
+                gate = Gate(Activation.SILU, side.nans(tokens, 2 * intermediate))
+                gated = ops.project(Normed(side.put(inputs), gamma), gate_up, gate)
+                results.append(side.get(ops.project(gated, down, Store(side.nans(tokens, hidden)))))
         return results
 
     for got, want in zip(*rig.both(run), strict=True):

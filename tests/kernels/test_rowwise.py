@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tmcy.backend.interface import Norm
 from tmcy.backend.layouts import PADDING, StepPlan
+from tmcy.backend.model_ops import Norm
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +38,32 @@ def test_norm_of_all_rows_and_of_sampled_ones(rig, tokens, width):
         return side.get(out)
 
     rig.assert_close(*rig.both(run), slack=0.01)
+
+
+@pytest.mark.parametrize("weighted", [True, False], ids=["centred", "weightless"])
+def test_norms_with_an_offset_work_in_place(rig, weighted):
+    x, norm = rig.normal(5, 8256, std=100), Norm(rig.normal(8256, std=0.01) if weighted else None, 1e-5, weighted)
+
+    def run(side):
+        side.model_ops().normalize(rows := side.put(x), side.put(norm), out=rows)
+        return side.get(rows)
+
+    rig.assert_close(*rig.both(run), slack=0.01)
+
+
+@pytest.mark.parametrize("cap", [0.0, 20.0])
+def test_scaling_of_rows_and_of_logits(rig, cap):
+    x = rig.normal(4, 1000, std=100)
+
+    def run(side):
+        ops, arrays = side.model_ops(), [side.put(x), side.put_exact(x)]
+        for array in arrays:
+            ops.scale(array[:3], 0.3, cap=cap)
+        return [side.get(array) for array in arrays]
+
+    (rows, logits), (want, _) = rig.both(run)
+    rig.assert_close(rows, want, slack=0.01)
+    np.testing.assert_allclose(logits, want, rtol=1e-5)
 
 
 @pytest.mark.parametrize("source", [np.float16, ml_dtypes.bfloat16, np.float64, np.int8, np.int64, np.uint16])

@@ -5,9 +5,9 @@ import pytest
 
 from tests.kernels.conftest import make_rig
 from tmcy.backend.gpu import variants
-from tmcy.backend.gpu.encoding import Encoding
-from tmcy.backend.gpu.tiling import HOPPER_TOKEN_TILES, SHARED_BYTES, Product, candidates, hopper_tiling, room
-from tmcy.backend.interface import Linear
+from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, SHARED_BYTES, GemmProblem, candidates, hopper_tiling, room
+from tmcy.backend.model_ops import Linear, Store
 from tmcy.backend.quantized import Fp8, Int4
 
 FORMATS = {"plain": None, "int4": Int4(), "fp8": Fp8(1)}
@@ -22,7 +22,7 @@ def hopper():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", HOPPER_TOKEN_TILES)
+@pytest.mark.parametrize("tokens", HOPPER_BLOCK_MS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_candidate_gives_the_product(hopper, name, tokens, monkeypatch):
     rig, format, height, depth = hopper, FORMATS[name], 320, 8256
@@ -37,26 +37,26 @@ def test_every_candidate_gives_the_product(hopper, name, tokens, monkeypatch):
 
         def run():
             side.device.copy(blank, out=out)
-            ops.project(inputs, Linear(weight), out=out)
+            ops.project(inputs, Linear(weight), Store(out))
             return side.get(out)
 
         return run
 
     on_gpu, on_reference = rig.both(prepare)
     want, launcher = on_reference(), rig.gpu.device.launcher
-    tilings = list(dict.fromkeys(candidates(Product(tokens, height, depth, Encoding.of(format)))))
+    tilings = list(dict.fromkeys(candidates(GemmProblem(tokens, height, depth, KernelFormat.of(format)))))
     launcher.load(variants.gemm(launcher.target, rig.dtype, tiling) for tiling in tilings)
     for tiling in tilings:
         print(tiling)  # the last line names the culprit
-        monkeypatch.setattr("tmcy.backend.gpu.gemm.Gemm.tiling", lambda self, work, tiling=tiling: tiling)
+        monkeypatch.setattr("tmcy.backend.gpu.gemm.Gemm.tiling", lambda self, problem, tiling=tiling: tiling)
         rig.assert_close(on_gpu(), want, slack=4)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_size_has_candidates_and_all_of_them_fit(name):
-    for tokens in (*HOPPER_TOKEN_TILES, 512):
+    for tokens in (*HOPPER_BLOCK_MS, 512):
         for depth in (64, 576, 14336):
-            tilings = list(candidates(Product(tokens, 4096, depth, Encoding.of(FORMATS[name]))))
+            tilings = list(candidates(GemmProblem(tokens, 4096, depth, KernelFormat.of(FORMATS[name]))))
             assert tilings
             assert all(tiling.shared_bytes() <= SHARED_BYTES and tiling.stages >= 1 for tiling in tilings)
 
@@ -68,5 +68,5 @@ def test_clusters_strand_multiprocessors_as_on_an_h100():
 
 @pytest.mark.parametrize("multiprocessors", [8, 78, 114, 132])
 def test_a_tiling_is_chosen_for_any_card(multiprocessors):
-    work = Product(128, 5120, 17408, Encoding.of(None))
-    assert hopper_tiling(work, multiprocessors) in candidates(work)
+    problem = GemmProblem(128, 5120, 17408, KernelFormat.of(None))
+    assert hopper_tiling(problem, multiprocessors) in candidates(problem)

@@ -15,7 +15,8 @@ from tests.support.serving import SMALL, array_module, generate, generate_all, o
 from tmcy import Status, TurboMind
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.select import open_device
-from tmcy.checkpoint import ModelWeights, read_config
+from tmcy.models.config import read_config
+from tmcy.models.weights.model_weights import ModelWeights
 
 WIDE = {"hidden_size": 256, "intermediate_size": 384}
 BF16 = {"torch_dtype": "bfloat16"}

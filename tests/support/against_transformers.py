@@ -8,16 +8,24 @@ import inspect
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from tests.support.oracle import to_numpy
 from tests.support.serving import generate
 
 
+def model_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
+def load_model(directory, dtype):
+    return model_class(AutoConfig.from_pretrained(directory)).from_pretrained(directory, dtype=getattr(torch, dtype))
+
+
 @torch.no_grad()
 def forced_logits(directory, dtype, prompt, tokens):
     """The prompt in one pass and then token by token, as generation does it: dynamic RoPE can tell."""
-    model = AutoModelForCausalLM.from_pretrained(directory, dtype=getattr(torch, dtype))
+    model = load_model(directory, dtype)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5.x
     cache = {keyword: DynamicCache(config=model.config), "use_cache": True}
     steps = [prompt, *([token] for token in tokens[:-1])]
@@ -37,7 +45,7 @@ def assert_matches(engine, reference, prompt, new_tokens, device):
     rounded = forced_logits(reference, engine.model_config.shape.dtype.name, prompt, output.token_ids)
     ours, theirs = (np.sqrt(np.mean((rows - exact) ** 2, axis=1)) for rows in (logits, rounded))
     print(f"RMS distance from float32: ours {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
-    if engine.model_config.mixture:  # where router logits nearly tie, rounding rightly picks another expert
+    if engine.model_config.has_experts:  # where router logits nearly tie, rounding rightly picks another expert
         assert np.median(ours) <= 1.5 * np.median(theirs)
         assert np.mean(ours > 4 * np.median(theirs)) <= np.mean(theirs > 4 * np.median(theirs)) + 0.05
         return

@@ -45,9 +45,9 @@ def encode(matrix: np.ndarray, config: dict[str, Any]) -> Encoded:
         codes, zeros, scales, groups, values = round_to_int4(
             matrix, config["group_size"], config["sym"], config["desc_act"]
         )
-        zeros = zeros if config.get("checkpoint_format") == "gptq_v2" else (zeros - 1) % 16
+        less = 0 if config.get("checkpoint_format") == "gptq_v2" else 0x11111111  # from whole words, as GPTQModel does
         bias = np.zeros(len(matrix), matrix.dtype)  # AutoGPTQ always writes one
-        tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T), "scales": scales.T}
+        tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T) - np.int32(less), "scales": scales.T}
         return tensors | {"g_idx": groups, "bias": bias}, values
     if method == "compressed-tensors":
         return _encode_compressed(matrix, config["config_groups"]["group_0"]["weights"])
@@ -55,6 +55,8 @@ def encode(matrix: np.ndarray, config: dict[str, Any]) -> Encoded:
         codes, scales, values = round_to_fp8(matrix, (128, 128))
         return {"weight": codes, "weight_scale_inv": scales}, values
     codes, scales, values = round_to_fp8(matrix, matrix.shape)
+    if "weight_block_size" in config:  # transformers' own format, with one scale
+        return {"weight": codes, "weight_scale_inv": scales.reshape(()), "activation_scale": scales.reshape(())}, values
     return {"weight": codes, "weight_scale": scales.reshape(()), "input_scale": np.ones((), np.float32)}, values
 
 

@@ -17,76 +17,12 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.attention import AttentionOps, AttentionShape
 from tmcy.backend.collectives import Collectives, Group
-from tmcy.backend.layouts import Array, SlotState, StepPlan
+from tmcy.backend.layouts import Array, SlotState
+from tmcy.backend.model_ops import GemmShapes, ModelOps
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 
 if TYPE_CHECKING:
     from tmcy.runtime.driver import Driver
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """The sizes that kernels and scratch memory are chosen for.
-
-    Attributes:
-        intermediate: the width of the widest dense FFN or shared expert, or 0 if there is none.
-        formats: those of the layers' quantised matrices. The head is never quantised.
-        kv_bits: as in `AttentionShape`.
-    """
-
-    dtype: np.dtype
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_intermediate: int = 0
-    formats: tuple[WeightFormat, ...] = ()
-    kv_bits: int = 16
-
-
-@dataclass(frozen=True)
-class Linear:
-    """y = x Wᵀ + b, with `weight` [outputs, inputs]: contiguous, as checkpoints store it, or `Quantized`.
-
-    Where FP8 weights meet more than 96 tokens, a backend may round x to FP8 too.
-    """
-
-    weight: Array | Quantized
-    bias: Array | None = None
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of gated FFNs, without biases.
-
-    A token takes its `experts_per_token` largest router logits, the lowest expert among equals, and
-    weighs those experts by the softmax over all experts, or over the chosen ones if `renormalize`.
-
-    Attributes:
-        router: never quantised. A row per expert, and with a shared expert one more, whose sigmoid
-            weighs that expert.
-        gate_up: [experts × 2 × expert_intermediate, hidden]: each expert's gate, then its up.
-        down: [experts × hidden, expert_intermediate]. Neither matrix is `reordered`.
-        shared: the shared expert's gate_up and down.
-    """
-
-    router: Linear
-    gate_up: Linear
-    down: Linear
-    renormalize: bool
-    shared: tuple[Linear, Linear] | None = None
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMS norm: y = weight ⊙ x / √(mean(x²) + eps)."""
-
-    weight: Array
-    eps: float
 
 
 @dataclass(frozen=True)
@@ -130,59 +66,6 @@ class Arena(Protocol):
 
     def close(self) -> None:
         """Free everything for good. Arrays that outlive this must not be read."""
-
-
-class ModelOps(Protocol):
-    """A decoder's mathematics. Activations are contiguous [tokens, width] in the model's dtype.
-
-    Rows of padding tokens may hold anything, NaN too; they never reach another row.
-    """
-
-    @property
-    def max_graph_tokens(self) -> int:
-        """The largest step with prompts in it that gains from being padded and replayed as a graph."""
-
-    def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
-        """out[i] = table[history[slot, position] - first_id] for each of `plan.tokens`; zeros outside the table.
-
-        This is a step's first op: it starts only when all earlier work has ended.
-        """
-
-    def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
-        """out = norm(x), or with `samples` (as in `StepPlan`), the norm of those tokens' rows."""
-
-    def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
-        """out[:, :outputs] = linear(norm(x)).
-
-        `out` may be float32, and wider than the outputs (a padded vocabulary). Its width is a
-        multiple of 8, and its spare columns may be overwritten.
-        """
-
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
-        """out = silu(gate) ⊙ up, where gate_up(norm(x)) is gate and then up.
-
-        `down` promises that the next op projects `out` by it, and that nothing else reads `out`. A backend
-        may then keep the result in the form which that product reads, and leave `out` unwritten.
-        """
-
-    def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
-        """into += linear(x).
-
-        `next_norm` promises that the next op projects `into` under that norm, which lets a backend
-        start on the norm here. It changes no result beyond rounding.
-        """
-
-    def add_experts(
-        self,
-        x: Array,
-        experts: Experts,
-        plan: StepPlan,
-        *,
-        norm: Norm,
-        next_norm: Norm | None = None,
-        replace: bool = False,
-    ) -> None:
-        """x += experts(norm(x)), or with `replace`, x = experts(norm(x)). Padding tokens choose no expert."""
 
 
 class SamplingOps(Protocol):
@@ -331,8 +214,8 @@ class Device(Protocol):
     ) -> AttentionOps:
         """Like `model_ops`, for steps of that many decoding sequences with that many tokens each."""
 
-    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ModelOps:
-        """Compile kernels and take scratch from `arena`, for steps of that many tokens and sequences.
+    def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ModelOps:
+        """Compile kernels and take scratch from `arena`, for steps of that many tokens.
 
         Raises ValueError, naming the size, for a shape that the backend cannot run.
         """

@@ -64,7 +64,7 @@ class Nibbles:
             and an eighth as long on the packed axis, rounded up.
         axis: the packed one: 0 for outputs, 1 for columns.
         places: element 8 i + j of that axis is in bits 4 × places[j] and up of word i.
-        offset: is added to each number, modulo 16 (1 for the zeros of GPTQ v1).
+        offset: is added to each word, with carries, before it is taken apart (for the zeros of GPTQ v1).
     """
 
     words: Array

@@ -47,6 +47,16 @@ def on_host(device: Device, tensor: StoredTensor | Array) -> np.ndarray:
     return tensor if isinstance(tensor, np.ndarray) else device.to_host(tensor)
 
 
+def same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two large matrices are equal. It stops at the first run of rows that is not."""
+    if first.shape != second.shape:
+        return False
+    runs = [slice(start, start + 1024) for start in range(0, len(first), 1024)]
+    if first.dtype == second.dtype:  # comparing bytes is several times as fast as comparing 16-bit floats
+        return all(first[run].tobytes() == second[run].tobytes() for run in runs)
+    return all(np.array_equal(first[run].astype(np.float32), second[run].astype(np.float32)) for run in runs)
+
+
 def _copy(device: Device, source: Array, out: Array) -> None:
     if source.shape != out.shape:
         device.copy(np.zeros(out.shape, out.dtype), out=out)

@@ -99,7 +99,10 @@ class Awq(Grouped):
 
 @dataclass(frozen=True)
 class Gptq(Grouped):
-    """Inputs first. A word of codes holds eight inputs; a word of zeros eight outputs, each less 1 in version 1."""
+    """Inputs first. A word of codes holds eight inputs, and a word of zeros eight outputs.
+
+    Version 1 stores each word of zeros less 0x11111111, so a zero point of 0 borrows from its neighbour.
+    """
 
     version: int = 1
     group_index = "g_idx"
@@ -113,7 +116,7 @@ class Gptq(Grouped):
 
     def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Int4Source:
         codes, scales, zeros = (array.T for array in arrays)
-        offset = int(self.version == 1)
+        offset = 0x11111111 if self.version == 1 else 0
         return Int4Source(Nibbles(codes, 1), scales, Nibbles(zeros, 0, offset=offset), self.group or matrix[1], order)
 
 

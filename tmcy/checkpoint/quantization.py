@@ -24,12 +24,13 @@ class Quantization:
     exceptions: tuple[str, ...] = ()
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        exceptions, targets = ("|".join(patterns) or "(?!)" for patterns in (self.exceptions, self.targets))
-        return re.compile(f"(?!{exceptions})(?:{targets})")
+    def _patterns(self) -> list[re.Pattern[str]]:
+        return [re.compile("|".join(patterns) or "(?!)") for patterns in (self.targets, self.exceptions)]
 
-    def covers(self, module: str) -> bool:
-        return self.pattern.match(module) is not None
+    def covers(self, *spellings: str) -> bool:
+        """Whether the module that goes by these names is quantised."""
+        targets, exceptions = self._patterns
+        return any(map(targets.match, spellings)) and not any(map(exceptions.match, spellings))
 
 
 def read_quantization(config: Fields, at_load: str | None) -> Quantization | None:

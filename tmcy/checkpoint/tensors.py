@@ -1,7 +1,7 @@
 """A checkpoint's tensors, and the pieces of them that one rank holds.
 
 Every tensor describes a matrix [outputs, inputs] or its outputs alone, be it the weights, their
-codes, their scales or a bias. A rank holds a window of the outputs and a window of the inputs, and
+codes, their scales or a bias. A rank holds a share of the outputs and a share of the inputs, and
 a tensor's axes say what that means for it.
 """
 
@@ -15,8 +15,11 @@ import numpy as np
 from tmcy.backend.rounding import ceil_div
 from tmcy.checkpoint.fields import CheckpointError
 
+WIDTH_UNIT = 64
+"""Kernels need widths that are multiples of this."""
 
-class Window(NamedTuple):
+
+class Share(NamedTuple):
     """Elements [start, stop) of a dimension, followed by zeros up to `size`."""
 
     start: int
@@ -24,11 +27,24 @@ class Window(NamedTuple):
     size: int
 
     @staticmethod
-    def whole(size: int) -> Window:
-        return Window(0, size, size)
+    def whole(size: int) -> Share:
+        return Share(0, size, size)
 
-    def times(self, factor: int) -> Window:
-        return Window(self.start * factor, self.stop * factor, self.size * factor)
+    def times(self, factor: int) -> Share:
+        return Share(self.start * factor, self.stop * factor, self.size * factor)
+
+    def shifted(self, offset: int) -> Share:
+        return Share(self.start + offset, self.stop + offset, self.size)
+
+
+class Part(NamedTuple):
+    """A rank's rows and columns of a module's matrix. A module that is not `biased` never has a bias."""
+
+    module: str
+    matrix: tuple[int, int]
+    rows: Share
+    columns: Share
+    biased: bool = True
 
 
 class Axis(NamedTuple):
@@ -65,9 +81,9 @@ class TensorSpec(NamedTuple):
         """Writers differ on axes of one element: a single scale may be (), (1,) or (1, 1)."""
         return shape == self.shape or [n for n in shape if n != 1] == [n for n in self.shape if n != 1]
 
-    def cut(self, *windows: Window) -> Piece:
+    def cut(self, *shares: Share) -> Piece:
         try:
-            return Piece(self, *_cut(self.axes, windows))
+            return Piece(self, *_cut(self.axes, shares))
         except ValueError as error:
             raise CheckpointError(f"{self.name} {error}") from None
 
@@ -97,10 +113,10 @@ def _shape(matrix: tuple[int, ...], axes: tuple[Axis | None, ...]) -> tuple[int,
 
 
 @cache
-def _cut(axes: tuple[Axis | None, ...], windows: tuple[Window, ...]) -> tuple[tuple[slice, ...], tuple[int, ...]]:
+def _cut(axes: tuple[Axis | None, ...], shares: tuple[Share, ...]) -> tuple[tuple[slice, ...], tuple[int, ...]]:
     slices, shape = [], []
     for axis in axes:
-        (start, stop, size), step = (windows[axis.dimension], axis.step) if axis else (Window.whole(1), 1)
+        (start, stop, size), step = (shares[axis.dimension], axis.step) if axis else (Share.whole(1), 1)
         if start < stop and start % step:
             raise ValueError(
                 f"has blocks or a group_size of {step}, which ranks would cut at {start}; use a smaller tp"

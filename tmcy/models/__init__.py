@@ -1,1 +1,5 @@
-"""A decoder-only language model, written once for both backends."""
+"""Decoder-only language models, written once for both backends.
+
+A family (`families/`) turns config.json into a `ModelSpec`. Each kind of layer in the spec (`layers/`) declares
+its tensors to a `WeightBuilder`, and gets back the block that `Transformer` runs.
+"""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tmcy.backend.interface import Arena, Device
-from tmcy.checkpoint import ModelWeights
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.cache_spec import LayerCache
@@ -16,6 +15,7 @@ from tmcy.generation.keys import Grammars
 from tmcy.models.input_processor import InputProcessor
 from tmcy.models.output_processor import OutputProcessor
 from tmcy.models.transformer import Transformer
+from tmcy.models.weights.model_weights import ModelWeights
 
 _SCORING_ROWS = 256
 """Rows of logits to have even in a small batch: with fewer, scoring would wait on reading the head."""

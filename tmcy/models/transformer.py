@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.model_ops import Normed
 from tmcy.backend.rounding import round_up
-from tmcy.checkpoint import ModelWeights
+from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.cache_spec import LayerCache, PagedCacheSpec
-from tmcy.models.attention_layer import UnifiedAttentionLayer
-from tmcy.models.ffn import FFN
-from tmcy.models.parallel import Shard, Whole
+from tmcy.models.step import Step
+from tmcy.models.weights.model_weights import ModelWeights
 
 
 class Transformer:
@@ -44,34 +46,45 @@ class Transformer:
         max_logits: int,
         data_group: HostComm,
     ) -> None:
-        shape, dtype = weights.shape, weights.embedding.dtype
-        ranks, own_ids = data_group.n_ranks, len(weights.embedding)
-        self._weights, self._device = weights, device
-        self.vocab, self.padded_vocab = shape.vocab, round_up(own_ids, 64) * ranks
-        self.collectives = None
-        if ranks > 1:
+        config, decoder, declared = weights.config, weights.decoder, weights.decoder.declared
+        dtype, own_ids = device.storage_dtype(config.shape.dtype), len(decoder.embedding.table)
+        self._decoder, self._device = decoder, device
+        self.vocab, self.padded_vocab = config.shape.vocab, round_up(own_ids, WIDTH_UNIT) * data_group.n_ranks
+        self.collectives = self._own_logits = None
+        if data_group.n_ranks > 1:
             self.collectives = device.collectives(data_group, arena, gather_shape=(max_logits, self.padded_vocab))
-        self._ops = ops = device.model_ops(shape, arena, max_tokens=max_tokens, max_rows=max_batch_size)
-        attention_ops = device.attention_ops(weights.attention_shape, arena, max_rows=max_batch_size)
-        self.split_policy, self.max_graph_tokens = attention_ops.split_policy, ops.max_graph_tokens
-        self._part = part = Whole(ops)
-        if self.collectives:
-            self._part = part = Shard(
-                ops, self.collectives, arena, rank=data_group.rank, logits_shape=(max_logits, own_ids)
-            )
-        self.residual = arena.empty((max_tokens, shape.hidden), dtype)
-        self._attention = UnifiedAttentionLayer(
-            ops, attention_ops, part, shape, weights.rope, arena, dtype=dtype, max_tokens=max_tokens
+            self._own_logits = arena.empty((max_logits, own_ids), np.float32)
+
+        self._ops = device.model_ops(declared.gemm_shapes(config.layers, self.vocab), arena, max_tokens=max_tokens)
+        self._attention_ops = [
+            device.attention_ops(shape, arena, max_rows=max_batch_size) for shape in declared.attention_shapes
+        ]
+        self.max_graph_tokens = self._ops.max_graph_tokens
+        self.split_policy = min((ops.split_policy for ops in self._attention_ops), key=lambda policy: policy.items)
+        self.cache_specs = tuple(
+            PagedCacheSpec(device.kv_block_bytes(shape), window) for shape, window in declared.caches
         )
-        self._ffn = FFN(ops, part, shape, arena, dtype=dtype, max_tokens=max_tokens)
-        self._next_norms = [*(layer.attention_norm for layer in weights.layers[1:]), None]
-        block_bytes = device.kv_block_bytes(weights.attention_shape)
-        self.cache_specs = tuple(PagedCacheSpec(block_bytes, layer.attention.window) for layer in weights.layers)
-        self._caches: list[tuple[int, Array]] = []
+        self._caches: Sequence[LayerCache] = ()
+
+        self.residual = arena.empty((max_tokens, config.shape.hidden), dtype)
+        widest = {scratch.name: scratch for scratch in sorted(declared.scratches) if scratch.width}
+        self._memory = {
+            name: arena.empty((max_tokens * width,), np.float32 if float32 else dtype)
+            for name, width, float32 in widest.values()
+        }
+        self._ropes = [
+            (
+                self._attention_ops[declared.attention_ops(shape)],
+                rope,
+                arena.empty((max_tokens, shape.rotary_dim // 2, 2), np.float32),
+            )
+            for rope, shape in declared.ropes
+        ]
+        self._norms = [*(branch.pre_norm for branch in decoder.branches), None]
 
     def bind_caches(self, caches: Sequence[LayerCache]) -> None:
         """Give the layers their memory: one entry for each of `cache_specs`."""
-        self._caches = [(cache.group, cache.blocks) for cache in caches]
+        self._caches = caches
 
     def embed(
         self, plan: StepPlan, history: Array, input_embeddings: Sequence[tuple[slice, Array | None]] = ()
@@ -82,27 +95,34 @@ class Transformer:
             input_embeddings: runs of the step's tokens, with the caller's rows that replace their embeddings.
                 One rank has the rows, and the others give None.
         """
-        x, table = self.residual[: len(plan.tokens)], self._weights.embedding
-        self._part.embed(plan, history, table, out=x)
-        for tokens, rows in input_embeddings:
-            if rows is None:
-                self._part.embed_nothing(plan, tokens, history, table, out=x[tokens])
-            else:
-                self._device.copy(rows, out=x[tokens])
-        self._part.total(x)
+        x = self.residual[: len(plan.tokens)]
+        self._decoder.embedding.forward(
+            self._ops, self._device, self.collectives, plan, history, input_embeddings, out=x
+        )
         return x
 
-    def forward(self, x: Array, plans: Sequence[StepPlan]) -> None:
+    def forward(self, residual: Array, plans: Sequence[StepPlan]) -> None:
         """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group."""
-        self._attention.prepare(plans[0])
-        for layer, (group, cache), next_norm in zip(self._weights.layers, self._caches, self._next_norms, strict=True):
-            self._attention.forward(x, layer, cache, plans[group])
-            self._ffn.forward(x, layer, plans[0], next_norm)
+        step, (first, *norms) = self.begin_step(residual, plans), self._norms
+        x = Normed(residual, first) if first else residual
+        for branch, norm in zip(self._decoder.branches, norms, strict=True):
+            x = branch.forward(x, step, norm)
+
+    def begin_step(self, residual: Array, plans: Sequence[StepPlan]) -> Step:
+        """Compute the rotary angles, and gather what the blocks need."""
+        rotary = []
+        for ops, rope, table in self._ropes:
+            rotary.append(table[: len(residual)])
+            ops.rotary(plans[0], rope, out=rotary[-1])
+        return Step(
+            self._ops, self._attention_ops, self.collectives, self._caches, self._memory, residual, plans, rotary
+        )
 
     def final_norm(self, x: Array, *, out: Array, samples: Array | None = None) -> None:
         """The last hidden states of rows of `residual`: of all of `x`, or of the tokens that `samples` names."""
-        self._ops.normalize(x, self._weights.final_norm, out=out, samples=samples)
+        self._ops.normalize(x, self._decoder.head.norm, out=out, samples=samples)
 
     def lm_head(self, hidden: Array, *, out: Array) -> None:
         """All the logits of last hidden states, on every rank. `out` is float32 [rows, padded_vocab]."""
-        self._part.project_head(hidden, self._weights.head, out=out)
+        own = None if self._own_logits is None else self._own_logits[: len(hidden)]
+        self._decoder.head.forward(self._ops, self.collectives, hidden, own=own, out=out)

@@ -17,7 +17,7 @@ import numpy as np
 from tmcy.backend.gpu.compiler import SOURCES
 
 # C type: (struct format, alignment)
-_VALUES = {"int": ("i", 4), "float": ("f", 4), "i64": ("q", 8), "u64": ("Q", 8), "TensorMap": ("128s", 64)}
+_VALUES = {"int": ("i", 4), "float": ("f", 4), "i64": ("q", 8), "u64": ("Q", 8), "TmaDescriptor": ("128s", 64)}
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(\d+)\])?;")
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from tmcy.backend.attention import AttentionParams, AttentionShape, ProjectionNorms, Rope
 from tmcy.backend.gpu import attention_tiling as tiling
 from tmcy.backend.gpu.attention_tiling import MMA_ROWS, ROTARY
-from tmcy.backend.gpu.tensor_map import token_map
-from tmcy.backend.gpu.variants import SLAB_WIDTH
+from tmcy.backend.gpu.slabs import SLAB_WIDTH
+from tmcy.backend.gpu.tma import token_map
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
 from tmcy.backend.rounding import ceil_div

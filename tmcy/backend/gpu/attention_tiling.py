@@ -8,7 +8,7 @@ import numpy as np
 
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.gpu.compiler import Target, Variant
-from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_WIDTH
+from tmcy.backend.gpu.slabs import ALIGNMENT_BYTES, SLAB_WIDTH
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE
 
 ROTARY = Variant.of("attention/rotary.cu")

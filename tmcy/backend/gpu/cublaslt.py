@@ -12,9 +12,10 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of
-from tmcy.backend.gpu.rowwise import Coded
-from tmcy.backend.interface import Arena, Linear
+from tmcy.backend.gpu.rowwise import Fp8Rows
+from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import Linear
 from tmcy.backend.quantized import Fp8
 from tmcy.runtime.cuda_driver import CudaError
 from tmcy.runtime.launch import MatmulLaunch
@@ -74,13 +75,13 @@ def _matrix(array: Array, width: int) -> _Object:
     return _Object("MatrixLayout", _data_type(array.dtype), c_uint64(width), c_uint64(height), c_int64(stride))
 
 
-def _operation(x: Array | Coded, linear: Linear) -> _Object:
+def _operation(x: Array | Fp8Rows, linear: Linear) -> _Object:
     operation = _Object("MatmulDesc", _COMPUTE_32F, _DATA_TYPES["float32"])
     operation.set(_TRANSPOSE_A, c_int(1))
     if linear.bias is not None:
         operation.set(_EPILOGUE, c_int(_EPILOGUE_BIAS))
         operation.set(_BIAS_POINTER, c_void_p(linear.bias.data.ptr))
-    if isinstance(x, Coded):
+    if isinstance(x, Fp8Rows):
         weight = linear.weight
         operation.set(_A_SCALE_MODE, c_int(_SCALE_RUNS if weight.format == Fp8(rows=1) else _SCALE_SQUARES))
         operation.set(_A_SCALE_POINTER, c_void_p(weight.arrays[1].data.ptr))
@@ -121,12 +122,12 @@ class CublasLt:
         self._plans: dict[tuple[Any, ...], Plan] = {}  # by sizes, and the addresses that descriptors hold
         self.has_block_scales = _library().cublasLtGetVersion() >= _FIRST_WITH_BLOCK_SCALES
 
-    def __call__(self, x: Array | Coded, linear: Linear, out: Array, *, add: bool = False) -> None:
-        """out = linear(x), or with `add`, out += linear(x). Coded inputs go with FP8 weights."""
+    def __call__(self, x: Array | Fp8Rows, linear: Linear, out: Array, *, add: bool = False) -> None:
+        """out = linear(x), or with `add`, out += linear(x). FP8 rows go with FP8 weights."""
         inputs: Array = x
         weight: Array = linear.weight
         pointers = [] if linear.bias is None else [linear.bias.data.ptr]
-        if isinstance(x, Coded):
+        if isinstance(x, Fp8Rows):
             inputs, (weight, scales) = x.codes, weight.arrays
             pointers += [x.scales.data.ptr, scales.data.ptr]
         sizes = (weight.shape, format_of(linear.weight), linear.bias is None, out.shape, out.dtype)

@@ -22,8 +22,9 @@ from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.nccl import NcclCollectives
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
-from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
+from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 from tmcy.runtime.cuda_driver import CudaDriver
 
@@ -149,8 +150,8 @@ class CudaDevice:
     ) -> attention.CudaAttentionOps:
         return attention.CudaAttentionOps(self.launcher, shape, arena, max_rows, max_query_tokens)
 
-    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> CudaModelOps:
-        return CudaModelOps(self.launcher, shape, arena, max_tokens, max_rows)
+    def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
+        return CudaModelOps(self.launcher, shapes, arena, max_tokens)
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
         return NcclCollectives(self.launcher, group, arena, gather_shape)

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.compiler import Variant
-from tmcy.backend.gpu.encoding import STRIP, Encoding
+from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of, scale_fields
-from tmcy.backend.gpu.tensor_map import run_map, tile_map, token_map
+from tmcy.backend.gpu.slabs import SLAB_ROW_BYTES
 from tmcy.backend.gpu.tiling import (
-    HOPPER_TOKEN_TILES,
-    PORTABLE_TOKEN_TILES,
-    Product,
+    HOPPER_BLOCK_MS,
+    PORTABLE_BLOCK_MS,
+    GemmProblem,
     Tiling,
     covering,
+    hopper_block_ms,
     hopper_tiling,
-    hopper_token_tiles,
     portable_tiling,
 )
-from tmcy.backend.gpu.variants import SLAB_ROW_BYTES
-from tmcy.backend.interface import Linear, Norm
+from tmcy.backend.gpu.tma import run_map, tile_map, token_map
 from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import Activation, Linear, Norm
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.rounding import ceil_div
 
@@ -50,13 +50,18 @@ class SplitNorm:
 
 @dataclass(frozen=True)
 class Queues:
-    """Tokens sorted by expert, in the tiles that a kernel has listed. `fresh`: the kernel just before."""
+    """Tokens sorted by expert, in the tiles that a kernel has listed. `fresh` if that is the kernel just before."""
 
     tiles: Array
-    tile_tokens: int
+    block_m: int
     experts: int
     busy_experts: int  # an estimate
     fresh: bool
+
+
+class GemmPlan(NamedTuple):
+    tiling: Tiling
+    variant: Variant
 
 
 class Gemm:
@@ -65,18 +70,24 @@ class Gemm:
     def __init__(self, launcher: Launcher, dtype: np.dtype) -> None:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
+        self._variants: dict[tuple[Tiling, Activation], Variant] = {}
 
-    def token_tiles(self, encoding: Encoding) -> tuple[int, ...]:
-        return hopper_token_tiles(encoding) if self._hopper else PORTABLE_TOKEN_TILES
+    def block_ms(self, format: KernelFormat) -> tuple[int, ...]:
+        return hopper_block_ms(format) if self._hopper else PORTABLE_BLOCK_MS
 
-    def tiling(self, work: Product) -> Tiling:
+    def tiling(self, problem: GemmProblem) -> Tiling:
         """Token counts are rounded up to a few, so that there are few kernels to compile."""
-        counts = (*HOPPER_TOKEN_TILES, 384, 512)
-        work = work._replace(tokens=covering(counts, work.tokens))
-        return hopper_tiling(work, self._launcher.multiprocessors) if self._hopper else portable_tiling(work)
+        counts = (*HOPPER_BLOCK_MS, 384, 512)
+        problem = problem._replace(m=covering(counts, problem.m))
+        return hopper_tiling(problem, self._launcher.multiprocessors) if self._hopper else portable_tiling(problem)
 
-    def variant(self, work: Product) -> Variant:
-        return variants.gemm(self._launcher.target, self._dtype, self.tiling(work))
+    def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
+        tiling = self.tiling(problem)
+        variant = self._variants.get((tiling, activation))
+        if variant is None:
+            variant = variants.gemm(self._launcher.target, self._dtype, tiling, activation)
+            self._variants[tiling, activation] = variant
+        return GemmPlan(tiling, variant)
 
     def __call__(
         self,
@@ -85,22 +96,24 @@ class Gemm:
         linear: Linear,
         out: Array,
         *,
+        activation: Activation = Activation.SILU,
+        scale: float = 1.0,
         ends: SplitNorm | None = None,
         begins: SplitNorm | None = None,
         queues: Queues | None = None,
     ) -> None:
-        """With `ends`, x is that norm's `scaled`. With `begins`, the mode is ADD."""
+        """With `ends`, x is that norm's `scaled`. `activation` is for GATE; `scale` and `begins` are for ADD."""
         weight, experts = linear.weight, queues.experts if queues else 1
         height, depth = weight.shape[0] // experts, weight.shape[1]
-        encoding, halves = Encoding.of(format_of(weight)), 2 if mode is Mode.GATE else 1
+        format, halves = KernelFormat.of(format_of(weight)), 2 if mode is Mode.GATE else 1
         if queues:
-            work = Product(queues.tile_tokens, height, depth, encoding, queues.busy_experts)
+            problem = GemmProblem(queues.block_m, height, depth, format, queues.busy_experts)
         else:
-            work = Product(len(x), height, depth, encoding)
-        tiling = self.tiling(work)
-        kernel = self._launcher.kernel(variants.gemm(self._launcher.target, self._dtype, tiling), "gemm")
-        row_tiles = ceil_div(height, tiling.rows)
-        token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.tokens)
+            problem = GemmProblem(len(x), height, depth, format)
+        tiling, variant = self.plan(problem, activation)
+        kernel = self._launcher.kernel(variant, "gemm")
+        row_tiles = ceil_div(height, tiling.block_n)
+        token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.block_m)
         split_norm = ends or begins
         if begins:
             begins.count = row_tiles
@@ -120,6 +133,7 @@ class Gemm:
             "square_count": ends.count if ends else 0,
             "square_stride": split_norm.squares.shape[1] if split_norm else 0,
             "next_eps": begins.norm.eps if begins else 0.0,
+            "branch_scale": scale,
         }
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:
@@ -134,7 +148,7 @@ class Gemm:
             shared_bytes=tiling.shared_bytes(),
             cluster=cluster,
             weights=_weight_map(matrix, tiling, experts * halves, halves),
-            inputs=token_map(x, rows=tiling.tokens, slabs=tiling.slabs),
+            inputs=token_map(x, rows=tiling.block_m, slabs=tiling.slabs),
             stages=tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
@@ -145,8 +159,8 @@ class Gemm:
 
 def _weight_map(matrix: Array, tiling: Tiling, parts: int, halves: int) -> bytes:
     """To the copy engine a slab is 128 bytes, whatever they hold."""
-    encoding = tiling.encoding
-    if encoding.bits == 4:
-        lines = tiling.slabs * encoding.record_bytes // SLAB_ROW_BYTES
-        return run_map(matrix, rows=tiling.rows // (2 * STRIP), slabs=lines, parts=parts, box_parts=halves)
-    return tile_map(matrix, rows=tiling.rows, slabs=tiling.slabs * encoding.bits // 16, parts=parts, box_parts=halves)
+    format = tiling.format
+    if format.bits == 4:
+        lines = tiling.slabs * format.record_bytes // SLAB_ROW_BYTES
+        return run_map(matrix, rows=tiling.block_n // (2 * STRIP), slabs=lines, parts=parts, box_parts=halves)
+    return tile_map(matrix, rows=tiling.block_n, slabs=tiling.slabs * format.bits // 16, parts=parts, box_parts=halves)

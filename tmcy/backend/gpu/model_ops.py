@@ -2,73 +2,83 @@
 
 from __future__ import annotations
 
-from tmcy.backend.gpu.experts import MAX_CHOSEN, ExpertMixer
-from tmcy.backend.gpu.gemm import Mode
+from tmcy.backend.gpu.experts import MAX_CHOSEN, MAX_GROUPS, ExpertMixer
+from tmcy.backend.gpu.gemm_dispatch import GemmDispatch
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.products import Products, layer_matrices
-from tmcy.backend.gpu.variants import SLAB_WIDTH
-from tmcy.backend.interface import Arena, Experts, Linear, ModelShape, Norm
+from tmcy.backend.gpu.slabs import SLAB_WIDTH
+from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.model_ops import (
+    AddResidual,
+    Epilogue,
+    ExpertWeights,
+    GemmShapes,
+    Linear,
+    Norm,
+    Normed,
+    Operand,
+    Store,
+)
 
 LAUNCH_WORK = 6.4e10  # the multiply-adds that an H100 does while Python launches a layer
 
 
-def max_graph_tokens(shape: ModelShape) -> int:
+def max_graph_tokens(shapes: GemmShapes) -> int:
     """A graph pays for its padding as long as launching a layer would take longer than running it."""
-    weights = sum(height * depth for height, depth in layer_matrices(shape))
-    weights += 3 * shape.hidden * shape.expert_intermediate * shape.experts_per_token
-    return next((tokens for tokens in (4096, 2048, 1024) if tokens * weights <= LAUNCH_WORK), 512)
+    return next((tokens for tokens in (4096, 2048, 1024) if tokens * shapes.layer_weights <= LAUNCH_WORK), 512)
 
 
-def check_shape(shape: ModelShape) -> None:
-    widths = {
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "moe_intermediate_size": shape.expert_intermediate,
-    }
-    for name, size in widths.items():
+def check_shapes(shapes: GemmShapes) -> None:
+    widths = [
+        ("hidden_size", shapes.hidden),
+        *(("intermediate_size, or a rank's heads × head_dim,", matrix.inputs) for matrix in shapes.matrices),
+        *(("moe_intermediate_size", mixture.width) for mixture in shapes.mixtures),
+    ]
+    for name, size in widths:
         if size % SLAB_WIDTH:
             raise ValueError(f"{name} is {size}; the GPU backend needs a multiple of {SLAB_WIDTH}")
-    if shape.experts_per_token > MAX_CHOSEN:
-        raise ValueError(
-            f"num_experts_per_tok is {shape.experts_per_token}; the GPU backend takes at most {MAX_CHOSEN}"
-        )
+    for routing in (mixture.routing for mixture in shapes.mixtures):
+        for name, size, most in (
+            ("num_experts_per_tok", routing.top_k, MAX_CHOSEN),
+            ("n_group", routing.groups, MAX_GROUPS),
+        ):
+            if size > most:
+                raise ValueError(f"{name} is {size}; the GPU backend takes at most {most}")
 
 
 class CudaModelOps:
-    def __init__(self, launcher: Launcher, shape: ModelShape, arena: Arena, max_tokens: int, max_rows: int) -> None:
-        check_shape(shape)
-        self._dtype, self.max_graph_tokens = shape.dtype, max_graph_tokens(shape)
-        self.products = Products(launcher, shape, arena, max_tokens)
-        needed = self.products.variants()
-        if shape.experts:
-            self._mixer = ExpertMixer(launcher, self.products, shape, arena, max_tokens)
+    def __init__(self, launcher: Launcher, shapes: GemmShapes, arena: Arena, max_tokens: int) -> None:
+        check_shapes(shapes)
+        self.max_graph_tokens = max_graph_tokens(shapes)
+        self.dispatch = GemmDispatch(launcher, shapes, arena, max_tokens)
+        needed = self.dispatch.variants()
+        if shapes.mixtures:
+            self._mixer = ExpertMixer(launcher, self.dispatch, shapes, arena, max_tokens)
             needed |= self._mixer.variants()
         launcher.load(needed)
 
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
-        self.products.rowwise.embed(plan, history, table, out, first_id)
+        self.dispatch.rowwise.embed(plan, history, table, out, first_id)
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
-        self.products.rowwise.normalize(x, norm, out, samples=samples)
+        self.dispatch.rowwise.normalize(x, norm, out, samples=samples)
 
-    def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
-        self.products(Mode.STORE if out.dtype == self._dtype else Mode.STORE_FLOAT, x, linear, out, norm=norm)
+    def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
+        self.dispatch.rowwise.scale(x, factor, cap)
 
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
-        self.products(Mode.GATE, x, gate_up, out, norm=norm, next_linear=down)
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+        return self.dispatch.project(x, linear, epilogue)
 
-    def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
-        self.products(Mode.ADD, x, linear, into, next_norm=next_norm)
+    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+        return self.dispatch.add_residual(y, epilogue)
 
-    def add_experts(
+    def mix_experts(
         self,
-        x: Array,
-        experts: Experts,
+        x: Normed,
+        logits: Array,
+        experts: ExpertWeights,
+        shared: Array | None,
         plan: StepPlan,
-        *,
-        norm: Norm,
-        next_norm: Norm | None = None,
-        replace: bool = False,
-    ) -> None:
-        self._mixer(x, experts, plan, norm, next_norm, replace)
+        epilogue: Store | AddResidual,
+    ) -> Operand:
+        return self._mixer(x, logits, experts, shared, plan, epilogue)

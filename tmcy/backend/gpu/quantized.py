@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tmcy.backend.gpu import arrays, variants
-from tmcy.backend.gpu.encoding import STRIP, UNIT, Encoding
+from tmcy.backend.gpu.kernel_format import STRIP, UNIT, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
@@ -31,7 +31,7 @@ def _layout(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike) -> l
         # The two orders that cuBLASLt asks for.
         scales = (units, outputs) if format.rows == 1 else (ceil_div(outputs, format.rows), round_up(units, 4))
         return [((outputs, units * UNIT), np.uint8), (scales, np.float32)]
-    records = ((outputs // (2 * STRIP), units * Encoding.of(format).record_bytes), dtype)  # two to a unit
+    records = ((outputs // (2 * STRIP), units * KernelFormat.of(format).record_bytes), dtype)  # two to a unit
     return [records, ((inputs,), np.int32)] if format.reordered else [records]
 
 
@@ -86,12 +86,12 @@ def pack(launcher: Launcher, source: Int4Source | Fp8Source | Array, out: Quanti
 
 def expand(launcher: Launcher, weight: Quantized, out: Array) -> None:
     """Write the plain matrix, with its inputs in their stored order."""
-    (outputs, inputs), encoding = weight.shape, Encoding.of(weight.format)
-    if encoding.bits == 4:
+    (outputs, inputs), format = weight.shape, KernelFormat.of(weight.format)
+    if format.bits == 4:
         name, grid = "expand_int4_matrix", (outputs // STRIP, ceil_div(inputs, 2 * UNIT))
     else:
         name, grid = "expand_fp8_matrix", (outputs, ceil_div(inputs, 128 * 16))
-    kernel = launcher.kernel(variants.packing(out.dtype, encoding), name)
+    kernel = launcher.kernel(variants.packing(out.dtype, format), name)
     kernel(grid, 128, codes=weight.arrays[0], out=out, depth=inputs, **scale_fields(weight))
 
 
@@ -114,7 +114,7 @@ def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, f
         raise ValueError(f"a source {'without' if order is None else 'with'} an order cannot be packed as {format}")
     if order is not None:
         arrays.convert(launcher, order, out.arrays[1])
-    launcher.kernel(variants.packing(records.dtype, Encoding.of(format)), "pack_int4")(
+    launcher.kernel(variants.packing(records.dtype, KernelFormat.of(format)), "pack_int4")(
         (len(rows) // STRIP, ceil_div(out.shape[1], UNIT)),
         256,
         overlap=False,
@@ -133,7 +133,7 @@ def _pack_fp8(launcher: Launcher, source: Fp8Source | Array, out: Quantized, for
         values, scales, block = _matrix(source.codes), _matrix(source.scales), source.block
     else:
         values, scales, block = _matrix(source), _NO_MATRIX, (1, 1)
-    launcher.kernel(variants.packing(np.dtype(ml_dtypes.bfloat16), Encoding.of(format)), "pack_fp8")(
+    launcher.kernel(variants.packing(np.dtype(ml_dtypes.bfloat16), KernelFormat.of(format)), "pack_fp8")(
         (ceil_div(len(rows), format.rows), ceil_div(out.shape[1], UNIT)),
         UNIT,
         overlap=False,

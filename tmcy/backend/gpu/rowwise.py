@@ -8,12 +8,12 @@ import numpy as np
 
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.interface import Norm
 from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.rounding import round_up
+from tmcy.backend.model_ops import AddResidual, Gated, Norm
+from tmcy.backend.rounding import ceil_div, round_up
 
 
-class Coded(NamedTuple):
+class Fp8Rows(NamedTuple):
     """Activations in FP8: uint8 [rows, width], and float32 scales [width / 128, rows]."""
 
     codes: Array
@@ -26,8 +26,14 @@ def threads_for(rows: Array) -> int:
     return min(1024, max(32, round_up(chunks, 32)))
 
 
+def norm_fields(norm: Norm | None, prefix: str = "") -> dict[str, Any]:
+    """A norm as a kernel's arguments. They are blank for None."""
+    weight, offset, eps = (norm.weight, norm.offset, norm.eps) if norm else (None, 0.0, 0.0)
+    return {f"{prefix}gamma": weight, f"{prefix}offset": offset, f"{prefix}eps": eps}
+
+
 class Rowwise:
-    """Where a method takes `coded`, the first rows go there instead of to `out`."""
+    """Where a method takes `fp8`, the first rows go there instead of to `out`."""
 
     def __init__(self, launcher: Launcher, dtype: np.dtype) -> None:
         self._launcher = launcher
@@ -48,23 +54,51 @@ class Rowwise:
             width=out.shape[1],
         )
 
-    def normalize(self, x: Array, norm: Norm, out: Array, coded: Coded | None = None, samples: Array = None) -> None:
-        self._launch("normalize", out, coded, x=x, gamma=norm.weight, samples=samples, eps=norm.eps)
+    def normalize(self, x: Array, norm: Norm, out: Array, fp8: Fp8Rows | None = None, samples: Array = None) -> None:
+        self._launch("normalize", out, fp8, x=x, samples=samples, **norm_fields(norm))
 
-    def gate(self, gate_up: Array, out: Array, coded: Coded | None = None) -> None:
-        self._launch("gate", out, coded, gate_up=gate_up)
+    def gate(self, x: Gated, out: Array, fp8: Fp8Rows | None = None) -> None:
+        self._launch("gate", out, fp8, gate_up=x.array, activation=x.activation)
 
-    def arrange(self, x: Array, order: Array | None, out: Array, coded: Coded | None = None) -> None:
-        self._launch("arrange", out, coded, x=x, order=order)
+    def add_residual(self, y: Array, epilogue: AddResidual, normed: Array | None) -> None:
+        """`normed` receives the epilogue's norm of the stream. It may be y."""
+        post_norm, norm = epilogue.post_norm, epilogue.norm
+        self._launcher.kernel(self.variant, "add_residual")(
+            (len(y),),
+            threads_for(y),
+            branch=y,
+            stream=epilogue.stream,
+            normed=normed,
+            has_post_norm=post_norm is not None,
+            scale=epilogue.scale,
+            width=y.shape[1],
+            **norm_fields(post_norm, "post_"),
+            **norm_fields(norm, "next_"),
+        )
 
-    def _launch(self, name: str, out: Array, coded: Coded | None, **fields: Any) -> None:
+    def scale(self, x: Array, factor: float, cap: float) -> None:
+        is_float = x.dtype == np.float32
+        self._launcher.kernel(self.variant, "scale")(
+            (ceil_div(x.size, 8 * 256),),
+            256,
+            halves=None if is_float else x,
+            floats=x if is_float else None,
+            count=x.size,
+            factor=factor,
+            cap=cap,
+        )
+
+    def arrange(self, x: Array, order: Array | None, out: Array, fp8: Fp8Rows | None = None) -> None:
+        self._launch("arrange", out, fp8, x=x, order=order)
+
+    def _launch(self, name: str, out: Array, fp8: Fp8Rows | None, **fields: Any) -> None:
         self._launcher.kernel(self.variant, name)(
             (len(out),),
             threads_for(out),
             out=out,
-            codes=coded and coded.codes,
-            code_scales=coded and coded.scales,
-            coded_rows=len(coded.codes) if coded else 0,
+            codes=fp8 and fp8.codes,
+            code_scales=fp8 and fp8.scales,
+            coded_rows=len(fp8.codes) if fp8 else 0,
             width=out.shape[1],
             **fields,
         )

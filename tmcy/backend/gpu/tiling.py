@@ -7,12 +7,12 @@ from functools import cache
 from itertools import count, product
 from typing import NamedTuple
 
-from tmcy.backend.gpu.encoding import STRIP, Encoding
-from tmcy.backend.gpu.variants import ALIGNMENT_BYTES, SLAB_ROW_BYTES, SLAB_WIDTH
+from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
+from tmcy.backend.gpu.slabs import ALIGNMENT_BYTES, SLAB_ROW_BYTES, SLAB_WIDTH
 from tmcy.backend.rounding import ceil_div, round_up
 
-HOPPER_TOKEN_TILES = (8, 16, 32, 64, 96, 128, 192, 256)
-PORTABLE_TOKEN_TILES = (16, 32, 64)
+HOPPER_BLOCK_MS = (8, 16, 32, 64, 96, 128, 192, 256)
+PORTABLE_BLOCK_MS = (16, 32, 64)
 MAX_STAGES = 16
 MAX_CLUSTER = 8
 MEMORY_BYTES_PER_US = 3.1e6
@@ -20,22 +20,22 @@ SHARED_BYTES = 222 * 1024  # of an SM, less what three blocks' barriers and the 
 SM_GROUPS = {132: (8, 16, 16, 16, 16, 16, 18, 18)}  # by a card's SMs; the rest take only clusters of one or two
 
 
-class Product(NamedTuple):
-    """`tokens` times a matrix of `height` by `depth`, for each of `experts` experts that have tokens."""
+class GemmProblem(NamedTuple):
+    """`m` tokens times a matrix of `n` outputs and `k` inputs, for each of `experts` experts that have tokens."""
 
-    tokens: int
-    height: int
-    depth: int
-    encoding: Encoding
+    m: int
+    n: int
+    k: int
+    format: KernelFormat
     experts: int = 0  # 0 for a dense product
 
 
 class Tiling(NamedTuple):
-    """One launch of a GEMM kernel; cuda/gemm/hopper.cu explains the fields."""
+    """A thread block computes `block_m` tokens by `block_n` outputs. cuda/gemm/hopper.cu explains the other fields."""
 
-    encoding: Encoding
-    tokens: int
-    rows: int
+    format: KernelFormat
+    block_m: int
+    block_n: int
     slabs: int
     stages: int
     splits: int = 1
@@ -43,24 +43,24 @@ class Tiling(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        weights = self.slabs * self.rows // STRIP * self.encoding.record_bytes // 2
-        return round_up(weights, 1024) + self.slabs * self.tokens * SLAB_ROW_BYTES
+        weights = self.slabs * self.block_n // STRIP * self.format.record_bytes // 2
+        return round_up(weights, 1024) + self.slabs * self.block_m * SLAB_ROW_BYTES
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows + 64
+        return 2 * self.block_n + 64
 
     @property
     def blocks_by_registers(self) -> int:
         """How many blocks an SM's registers can hold without spills: sums, fragments and the rest."""
-        sums = self.tokens if self.encoding.bits == 8 else self.tokens // 2
-        registers = sums + (52 if self.encoding.bits == 16 else 64)
+        sums = self.block_m if self.format.bits == 8 else self.block_m // 2
+        registers = sums + (52 if self.format.bits == 16 else 64)
         warps = 4 * (512 // round_up(registers, 8))  # each of four schedulers has 512 registers a lane
         return max(1, min(warps // (self.threads // 32), 3))
 
     def shared_bytes(self, partial_tiles: int = 1) -> int:
         """The ring's memory, which ends up holding that many tiles of partial sums."""
-        partials = partial_tiles * self.tokens * (self.rows + 4) * 4
+        partials = partial_tiles * self.block_m * (self.block_n + 4) * 4
         return ALIGNMENT_BYTES + max(self.stages * self.stage_bytes, partials)
 
 
@@ -68,30 +68,32 @@ def covering(tiles: tuple[int, ...], tokens: int) -> int:
     return next((tile for tile in tiles if tile >= tokens), tiles[-1])
 
 
-def hopper_token_tiles(encoding: Encoding) -> tuple[int, ...]:
+def hopper_block_ms(format: KernelFormat) -> tuple[int, ...]:
     """FP8 needs two sets of sums."""
-    return tuple(tile for tile in HOPPER_TOKEN_TILES if tile <= 128 or encoding.bits != 8)
+    return tuple(tile for tile in HOPPER_BLOCK_MS if tile <= 128 or format.bits != 8)
 
 
 @cache
-def portable_tiling(work: Product) -> Tiling:
-    return Tiling(work.encoding, covering(PORTABLE_TOKEN_TILES, work.tokens), rows=32, slabs=2, stages=4)
+def portable_tiling(problem: GemmProblem) -> Tiling:
+    return Tiling(problem.format, covering(PORTABLE_BLOCK_MS, problem.m), block_n=32, slabs=2, stages=4)
 
 
-def candidates(work: Product) -> Iterator[Tiling]:
+def candidates(problem: GemmProblem) -> Iterator[Tiling]:
     """Tilings whose rings take a whole SM's shared memory, a half or a third."""
-    tiles = hopper_token_tiles(work.encoding)
-    token_tiles = {covering(tiles, ceil_div(work.tokens, cuts)) for cuts in ((1,) if work.experts else (1, 2, 4))}
-    token_tiles = {tile for tile in token_tiles if tile >= min(work.tokens, 64)}
-    depths = (2, 1) if work.encoding.bits == 16 else (4, 2)
-    for tokens, rows, neighbours in product(sorted(token_tiles), (64, 128), (1, 2, 3)):
+    tiles = hopper_block_ms(problem.format)
+    block_ms = {covering(tiles, ceil_div(problem.m, cuts)) for cuts in ((1,) if problem.experts else (1, 2, 4))}
+    block_ms = {tile for tile in block_ms if tile >= min(problem.m, 64)}
+    depths = (2, 1) if problem.format.bits == 16 else (4, 2)
+    for block_m, block_n, neighbours in product(sorted(block_ms), (64, 128), (1, 2, 3)):
         budget = SHARED_BYTES // neighbours - ALIGNMENT_BYTES
-        rings = [Tiling(work.encoding, tokens, rows, slabs, stages=3) for slabs in depths if slabs < 4 or tokens <= 64]
+        rings = [
+            Tiling(problem.format, block_m, block_n, slabs, stages=3) for slabs in depths if slabs < 4 or block_m <= 64
+        ]
         ring = next((ring for ring in rings if ring.shared_bytes() <= budget), None)  # the longest rows that fit
         if ring is None or neighbours > ring.blocks_by_registers:
             continue
-        steps = ceil_div(work.depth, ring.slabs * SLAB_WIDTH)
-        for splits, sharers in product((1, 2, 3, 4, 6, 8), (1, 2, 4) if tokens >= 32 else (1,)):
+        steps = ceil_div(problem.k, ring.slabs * SLAB_WIDTH)
+        for splits, sharers in product((1, 2, 3, 4, 6, 8), (1, 2, 4) if block_m >= 32 else (1,)):
             if splits <= steps and splits * sharers <= MAX_CLUSTER:
                 stages = min(budget // ring.stage_bytes, MAX_STAGES, ceil_div(steps, splits))
                 yield ring._replace(stages=stages, splits=splits, sharers=sharers)
@@ -132,25 +134,25 @@ def room(multiprocessors: int, cluster: int, each: int) -> int:
     return sum(group * each // cluster for group in groups) * cluster
 
 
-def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs = COSTS) -> float:
+def estimate(problem: GemmProblem, tiling: Tiling, multiprocessors: int, costs: Costs = COSTS) -> float:
     """A score to rank tilings by: a soft maximum of what bounds the main loop, plus what surrounds it."""
-    bits, experts, cluster = work.encoding.bits, max(work.experts, 1), tiling.splits * tiling.sharers
-    row_groups = ceil_div(work.height, tiling.rows * tiling.sharers)
-    blocks = experts * ceil_div(work.tokens, tiling.tokens) * row_groups * cluster
+    bits, experts, cluster = problem.format.bits, max(problem.experts, 1), tiling.splits * tiling.sharers
+    row_groups = ceil_div(problem.n, tiling.block_n * tiling.sharers)
+    blocks = experts * ceil_div(problem.m, tiling.block_m) * row_groups * cluster
     loads = count(ceil_div(blocks, multiprocessors))  # blocks on the busiest SM
     load = next(each for each in loads if room(multiprocessors, cluster, each) >= blocks)
     resident = min(SHARED_BYTES // tiling.shared_bytes(), tiling.blocks_by_registers)
     waves = ceil_div(blocks, room(multiprocessors, cluster, resident))
-    steps = ceil_div(ceil_div(work.depth, tiling.slabs * SLAB_WIDTH), tiling.splits)
+    steps = ceil_div(ceil_div(problem.k, tiling.slabs * SLAB_WIDTH), tiling.splits)
     depth = steps * tiling.slabs * SLAB_WIDTH
     handling = costs.weight_16 if bits == 16 else costs.weight_8 if bits == 8 else costs.weight_4
-    per_weight = (2 * tiling.tokens * costs.flop + handling) / 1e6
-    waste = costs.short_rows * (tiling.slabs * bits == 16 and bits > 4) + costs.short_tiles * (tiling.rows == 64)
+    per_weight = (2 * tiling.block_m * costs.flop + handling) / 1e6
+    waste = costs.short_rows * (tiling.slabs * bits == 16 and bits > 4) + costs.short_tiles * (tiling.block_n == 64)
 
     bounds = (
-        experts * work.height * work.depth * bits / 8 / MEMORY_BYTES_PER_US * (1 + waste),
-        blocks * depth * (tiling.rows * bits / 8 + 2 * tiling.tokens / tiling.sharers) * costs.l2 / 1e6,
-        load * depth * tiling.rows * per_weight,
+        experts * problem.n * problem.k * bits / 8 / MEMORY_BYTES_PER_US * (1 + waste),
+        blocks * depth * (tiling.block_n * bits / 8 + 2 * tiling.block_m / tiling.sharers) * costs.l2 / 1e6,
+        load * depth * tiling.block_n * per_weight,
         waves * steps / tiling.stages * costs.refill,
         waves * (steps * costs.step + depth * 64 * per_weight * costs.serial),
     )
@@ -158,10 +160,10 @@ def estimate(work: Product, tiling: Tiling, multiprocessors: int, costs: Costs =
     meeting = (
         costs.split * (tiling.splits > 1) + costs.each_split * tiling.splits + costs.sharing * (tiling.sharers > 1)
     )
-    epilogue = tiling.tokens * tiling.rows / 8192 * (costs.split_tile if tiling.splits > 1 else costs.tile)
+    epilogue = tiling.block_m * tiling.block_n / 8192 * (costs.split_tile if tiling.splits > 1 else costs.tile)
     return loop + waves * (costs.wave + meeting) + load * (costs.block + epilogue) + costs.whole_sm * (resident == 1)
 
 
 @cache
-def hopper_tiling(work: Product, multiprocessors: int) -> Tiling:
-    return min(candidates(work), key=lambda tiling: estimate(work, tiling, multiprocessors))
+def hopper_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
+    return min(candidates(problem), key=lambda tiling: estimate(problem, tiling, multiprocessors))

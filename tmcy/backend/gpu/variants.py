@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tmcy.backend.gpu.compiler import Target, Variant
-from tmcy.backend.gpu.encoding import Encoding
-from tmcy.backend.interface import ModelShape
-
-if TYPE_CHECKING:
-    from tmcy.backend.gpu.tiling import Tiling
-
-SLAB_WIDTH = 64  # cuda/common/copy.cuh explains slabs
-SLAB_ROW_BYTES = 128
-ALIGNMENT_BYTES = 1024  # spare dynamic shared memory, with which a kernel aligns its tiles
+from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.tiling import Tiling
+from tmcy.backend.model_ops import Activation, Routing
 
 ARRAYS = Variant.of("arrays.cu")
 RULES = Variant.of("sampling/rules.cu")
@@ -31,17 +23,18 @@ def rowwise(dtype: np.dtype) -> Variant:
     return _typed("rowwise.cu", dtype)
 
 
-def experts(shape: ModelShape) -> Variant:
-    return _typed("experts.cu", shape.dtype, EXPERTS=shape.experts, CHOSEN=shape.experts_per_token)
+def experts(dtype: np.dtype, routing: Routing) -> Variant:
+    choice = {"SIGMOID": routing.sigmoid, "GROUPS": routing.groups, "TOP_GROUPS": routing.top_groups}
+    return _typed("experts.cu", dtype, EXPERTS=routing.experts, CHOSEN=routing.top_k, **choice)
 
 
-def packing(dtype: np.dtype, encoding: Encoding) -> Variant:
-    return _typed("gemm/packing.cu", dtype, GROUP=encoding.group)
+def packing(dtype: np.dtype, format: KernelFormat) -> Variant:
+    return _typed("gemm/packing.cu", dtype, GROUP=format.group)
 
 
-def gemm(target: Target, dtype: np.dtype, tiling: Tiling) -> Variant:
-    macros = {"TOKENS": tiling.tokens, "ROWS": tiling.rows, "SLABS": tiling.slabs}
-    macros |= {"WEIGHT_BITS": tiling.encoding.bits, "GROUP": tiling.encoding.group}
+def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation = Activation.SILU) -> Variant:
+    macros = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n, "SLABS": tiling.slabs, "ACTIVATION": activation}
+    macros |= {"WEIGHT_BITS": tiling.format.bits, "GROUP": tiling.format.group}
     if target.hopper:
         return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
     return _typed("gemm/portable.cu", dtype, STAGES=tiling.stages, **macros)

@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Group
 from tmcy.backend.dlpack import host_array
-from tmcy.backend.interface import Arena, Extent, Handle, ModelShape
+from tmcy.backend.interface import Arena, Extent, Handle
+from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 from tmcy.backend.reference.attention import ReferenceAttentionOps, block_bytes
 from tmcy.backend.reference.collectives import ReferenceCollectives
@@ -137,8 +138,8 @@ class ReferenceDevice:
     ) -> ReferenceAttentionOps:
         return ReferenceAttentionOps(self.driver, shape, max_query_tokens)
 
-    def model_ops(self, shape: ModelShape, arena: Arena, *, max_tokens: int, max_rows: int) -> ReferenceModelOps:
-        return ReferenceModelOps(self.driver, shape)
+    def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ReferenceModelOps:
+        return ReferenceModelOps(self.driver, shapes.vocab)
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> ReferenceCollectives:
         return ReferenceCollectives(self.driver, group)

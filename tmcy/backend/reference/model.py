@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from tmcy.backend.interface import Experts, Linear, ModelShape, Norm
 from tmcy.backend.layouts import PADDING, Array, StepPlan
+from tmcy.backend.model_ops import (
+    Activation,
+    AddResidual,
+    Epilogue,
+    ExpertWeights,
+    Gate,
+    Gated,
+    Linear,
+    Norm,
+    Normed,
+    Operand,
+    Routing,
+    Store,
+)
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 
@@ -13,41 +28,65 @@ from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 def _rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
     if norm is None:
         return x
-    return norm.weight * (x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(norm.eps)))
+    gamma = np.float32(norm.offset) + (0 if norm.weight is None else norm.weight)
+    return gamma * (x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(norm.eps)))
 
 
 def _matrix(linear: Linear) -> np.ndarray:
     return linear.weight.arrays[0] if isinstance(linear.weight, Quantized) else linear.weight
 
 
-def _apply(x: np.ndarray, linear: Linear) -> np.ndarray:
-    y = x @ _matrix(linear).T
-    return y if linear.bias is None else y + linear.bias
-
-
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-def _gated(x: np.ndarray, gate_up: Linear) -> np.ndarray:
-    gate, up = np.split(_apply(x, gate_up), 2, axis=-1)
+def _gated(gate_up: np.ndarray, activation: Activation) -> np.ndarray:
+    gate, up = np.split(gate_up, 2, axis=-1)
+    if activation is Activation.GELU_TANH:
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
     return gate * _sigmoid(gate) * up
 
 
+def _route(logits: np.ndarray, routing: Routing, selection_bias: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's experts and their weights, both [tokens, top_k]."""
+    if routing.sigmoid:
+        scores = _sigmoid(logits)
+        merits = scores if selection_bias is None else scores + selection_bias
+    else:
+        scores, merits = np.exp(logits - logits.max(axis=1, keepdims=True)), logits
+        scores /= scores.sum(axis=1, keepdims=True)
+    if routing.top_groups < routing.groups:
+        groups = merits.reshape(len(merits), routing.groups, routing.experts // routing.groups)
+        places = np.argsort(np.argsort(-np.sort(groups)[..., -2:].sum(axis=-1), kind="stable"))
+        merits = np.where((places < routing.top_groups)[..., None], groups, -np.inf).reshape(merits.shape)
+    chosen = np.argsort(-merits, kind="stable")[:, : routing.top_k]
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    if routing.renormalize:
+        weights /= weights.sum(axis=1, keepdims=True) + np.float32(1e-20)
+    return chosen, weights * np.float32(routing.scale)
+
+
 class ReferenceModelOps(Queueing):
+    """Like the GPU's, it computes the norm of an `AddResidual` at once, into one buffer.
+
+    In strict mode, reading a `Normed` whose stream or buffer has changed since then is an error.
+    """
+
     max_graph_tokens = 512
 
-    def __init__(self, driver: HostDriver, shape: ModelShape) -> None:
+    def __init__(self, driver: HostDriver, vocab: int) -> None:
         super().__init__(driver)
-        self._shape = shape
+        self._vocab = vocab
+        self._normed: list[np.ndarray | None] = [None]
 
     @queued
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
         slots, positions, _ = plan.tokens.T
         real = slots != PADDING
-        rows = history[slots[real], positions[real]].astype(np.int64) - first_id
-        if self._driver.strict and not np.all((rows + first_id >= 0) & (rows + first_id < self._shape.vocab)):
+        ids = history[slots[real], positions[real]].astype(np.int64)
+        if self._driver.strict and not np.all((ids >= 0) & (ids < self._vocab)):
             raise IndexError("a token of the step has no id in its history")
+        rows = ids - first_id
         held = (rows >= 0) & (rows < len(table))
         out[real] = np.where(held[:, None], table.take(rows, axis=0, mode="clip"), 0)
         out[~real] = np.nan
@@ -57,42 +96,79 @@ class ReferenceModelOps(Queueing):
         out[...] = _rms_norm(x if samples is None else x[samples[:, 0]], norm)
 
     @queued
-    def project(self, x: Array, linear: Linear, *, out: Array, norm: Norm | None = None) -> None:
-        out[:, : linear.weight.shape[0]] = _apply(_rms_norm(x, norm), linear)
+    def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
+        x *= np.float32(factor)
+        if cap:
+            x[...] = np.float32(cap) * np.tanh(x / np.float32(cap))
 
-    @queued
-    def gated_project(self, x: Array, gate_up: Linear, *, norm: Norm, out: Array, down: Linear | None = None) -> None:
-        out[...] = _gated(_rms_norm(x, norm), gate_up)
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+        self._project(x, linear, epilogue)
+        return self._result(epilogue)
 
-    @queued
-    def add_projection(self, x: Array, linear: Linear, *, into: Array, next_norm: Norm | None = None) -> None:
-        into += _apply(x, linear)
+    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+        self._add_residual(y, epilogue)
+        return self._result(epilogue)
 
-    @queued
-    def add_experts(
+    def mix_experts(
         self,
-        x: Array,
-        experts: Experts,
+        x: Normed,
+        logits: Array,
+        experts: ExpertWeights,
+        shared: Array | None,
         plan: StepPlan,
-        *,
-        norm: Norm,
-        next_norm: Norm | None = None,
-        replace: bool = False,
-    ) -> None:
-        real, count = plan.tokens[:, 0] != PADDING, self._shape.experts
-        inputs = _rms_norm(x[real], norm)
-        logits = _apply(inputs, experts.router)
-        chosen = np.argsort(-logits[:, :count], kind="stable")[:, : self._shape.experts_per_token]
-        shares = np.exp(logits[:, :count] - logits[:, :count].max(axis=1, keepdims=True))
-        shares /= (np.take_along_axis(shares, chosen, 1) if experts.renormalize else shares).sum(axis=1, keepdims=True)
+        epilogue: Store | AddResidual,
+    ) -> Operand:
+        self._mix_experts(x, logits, experts, shared, plan, epilogue)
+        return self._result(epilogue)
 
-        mixture = np.zeros_like(inputs)
+    @queued
+    def _project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> None:
+        y = self._evaluate(x) @ _matrix(linear).T
+        self._finish(y if linear.bias is None else y + linear.bias, epilogue)
+
+    @queued
+    def _add_residual(self, y: Array, epilogue: AddResidual) -> None:
+        self._finish(y, epilogue)
+
+    @queued
+    def _mix_experts(
+        self, x: Normed, logits: Array, experts: ExpertWeights, shared: Array | None, plan: StepPlan, epilogue: Epilogue
+    ) -> None:
+        inputs, count = self._evaluate(x), experts.routing.experts
+        real = np.flatnonzero(plan.tokens[:, 0] != PADDING)
+        chosen, weights = _route(logits[real, :count], experts.routing, experts.selection_bias)
+        y = np.zeros_like(inputs)
         gate_ups, downs = np.split(_matrix(experts.gate_up), count), np.split(_matrix(experts.down), count)
         for expert in np.unique(chosen):
-            tokens = (chosen == expert).any(axis=1)
-            answers = _gated(inputs[tokens], Linear(gate_ups[expert])) @ downs[expert].T
-            mixture[tokens] += shares[tokens, expert, None] * answers
-        if experts.shared:
-            gate_up, down = experts.shared
-            mixture += _sigmoid(logits[:, count, None]) * _apply(_gated(inputs, gate_up), down)
-        x[real] = mixture if replace else x[real] + mixture
+            tokens, ranks = np.nonzero(chosen == expert)
+            answers = _gated(inputs[real[tokens]] @ gate_ups[expert].T, experts.activation) @ downs[expert].T
+            y[real[tokens]] += weights[tokens, ranks, None] * answers
+        if shared is not None:
+            y += _sigmoid(logits[:, count, None]) * shared if experts.gates_shared else shared
+        self._finish(y, epilogue)
+
+    def _evaluate(self, x: Any) -> np.ndarray:
+        if isinstance(x, Gated):
+            return _gated(x.array, x.activation)
+        if not isinstance(x, Normed):
+            return x
+        if x.partial is None:
+            return _rms_norm(x.array, x.norm)
+        if self._driver.strict and not np.array_equal(x.partial[0], _rms_norm(x.array, x.norm), equal_nan=True):
+            raise ValueError("a Normed is read after its stream has changed, or after a later AddResidual")
+        return x.partial[0]
+
+    def _finish(self, y: np.ndarray, epilogue: Epilogue) -> None:
+        if isinstance(epilogue, AddResidual):
+            epilogue.stream[...] += np.float32(epilogue.scale) * _rms_norm(y, epilogue.post_norm)
+            if epilogue.norm:
+                self._normed[0] = _rms_norm(epilogue.stream, epilogue.norm)
+        else:
+            (epilogue.out if isinstance(epilogue, Store) else epilogue.memory)[:, : y.shape[1]] = y
+
+    def _result(self, epilogue: Epilogue) -> Operand:
+        if isinstance(epilogue, Store):
+            return epilogue.out
+        if isinstance(epilogue, Gate):
+            return Gated(epilogue.memory, epilogue.activation)
+        return Normed(epilogue.stream, epilogue.norm, self._normed) if epilogue.norm else epilogue.stream

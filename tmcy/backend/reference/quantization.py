@@ -36,7 +36,7 @@ def round_cells(cells: np.ndarray, bits: int) -> np.ndarray:
 def _unpack(nibbles: Nibbles, shape: tuple[int, int]) -> np.ndarray:
     positions = np.arange(shape[nibbles.axis])
     shifts = np.expand_dims(4 * np.array(nibbles.places, np.int32)[positions % 8], 1 - nibbles.axis)
-    return ((nibbles.words.take(positions // 8, nibbles.axis) >> shifts & 15) + nibbles.offset) % 16
+    return (nibbles.words + np.int32(nibbles.offset)).take(positions // 8, nibbles.axis) >> shifts & 15
 
 
 def _int4_values(source: Int4Source, inputs: int) -> np.ndarray:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tmcy.backend.interface import Device, ModelShape
+from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
 from tmcy.core import checks
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.span import Span
 from tmcy.core.token_ids import check_layout, check_range, host_ids
 from tmcy.engine.frontend.prompt import Prompt
+from tmcy.models.config import ModelShape
 from tmcy.models.keys import Taps
 
 

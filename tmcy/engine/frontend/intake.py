@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from tmcy.backend.interface import Device
-from tmcy.checkpoint import ModelConfig
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
@@ -26,6 +25,7 @@ from tmcy.engine.frontend.sessions import Sessions
 from tmcy.engine.ranks.leader import Leader
 from tmcy.generation.keys import Grammars, Guide
 from tmcy.generation.recipe import make_recipe
+from tmcy.models.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from tmcy.backend.interface import Device
-from tmcy.checkpoint import ModelWeights
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.engine.frontend.request import Request
 from tmcy.engine.ranks.lockstep import Groups, stand_in
 from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
+from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.signal_queue import SignalQueue
 

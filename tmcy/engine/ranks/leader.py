@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from tmcy.backend.interface import Device
-from tmcy.checkpoint import ModelWeights
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.frontend.request import Request
 from tmcy.engine.ranks.lockstep import Groups, describe
 from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
+from tmcy.models.weights.model_weights import ModelWeights
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tmcy.checkpoint import ModelConfig
 from tmcy.checkpoint.fields import listing
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
@@ -19,6 +18,7 @@ from tmcy.engine.ranks.leader import Leader
 from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.engine import Engine
 from tmcy.generation.keys import Grammars
+from tmcy.models.config import ModelConfig
 
 
 class Node:

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import BLOCK_TOKENS
-from tmcy.checkpoint import ModelWeights
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.engine.frontend.request import Request
@@ -17,6 +16,7 @@ from tmcy.engine.ranks.lockstep import SLOW, Groups, Lockstep
 from tmcy.engine.worker.executor import ModelExecutor
 from tmcy.engine.worker.limits import Limits, cache_blocks, size_text
 from tmcy.generation.keys import Grammars
+from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.block_pool import BlockPool
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler

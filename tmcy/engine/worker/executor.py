@@ -10,7 +10,6 @@ import numpy as np
 
 from tmcy.backend.interface import Arena, Device, Handle
 from tmcy.backend.layouts import StepPlan
-from tmcy.checkpoint import ModelWeights
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, PLAN, SLOTS
 from tmcy.core.mirror import Mirror
@@ -23,6 +22,7 @@ from tmcy.generation.keys import FAILED_SLOTS, FEATURES, GUIDED_ROWS, NEWCOMERS,
 from tmcy.generation.recipe import MAX_RECIPE_BYTES
 from tmcy.models.keys import CHUNKS, EMBEDDINGS, TAPS, Chunk
 from tmcy.models.language_model import LanguageModel
+from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.batch_table import BatchTable
 from tmcy.runtime.phase import Phase

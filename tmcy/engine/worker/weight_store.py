@@ -10,10 +10,11 @@ import numpy as np
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
-from tmcy.checkpoint import ModelConfig, ModelWeights, read_config
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.worker.limits import size_text
+from tmcy.models.config import ModelConfig, read_config
+from tmcy.models.weights.model_weights import ModelWeights
 
 
 def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:

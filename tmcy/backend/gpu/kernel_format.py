@@ -10,14 +10,14 @@ UNIT = 128  # inputs
 STRIP = 16  # rows
 
 
-class Encoding(NamedTuple):
-    """What a kernel must know of a format when it is compiled."""
+class KernelFormat(NamedTuple):
+    """What a kernel must know of a `WeightFormat` when it is compiled."""
 
     bits: int
     group: int = UNIT
 
     @classmethod
-    def of(cls, format: WeightFormat | None) -> Encoding:
+    def of(cls, format: WeightFormat | None) -> KernelFormat:
         """Groups of 64 are stored as two of 32."""
         if isinstance(format, Int4):
             return cls(4, UNIT if format.group == UNIT else 32)

@@ -1,4 +1,4 @@
-"""Tensor maps: how Hopper's copy engine cuts a contiguous matrix into boxes.
+"""TMA descriptors (CUDA's tensor maps): how Hopper's copy engine cuts a contiguous matrix into boxes.
 
 A row is cut into slabs of 128 bytes, and the rows into equal parts: experts, and their gates and ups. A
 box is `slabs` slabs of `rows` rows, the same rows from each of `box_parts` parts. A map lists its four
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from tmcy.backend.gpu.variants import SLAB_ROW_BYTES
+from tmcy.backend.gpu.slabs import SLAB_ROW_BYTES
 from tmcy.backend.layouts import Array
 from tmcy.runtime.launch import encode_tensor_map
 

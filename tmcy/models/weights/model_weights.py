@@ -4,35 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, QkvLayout, Rope
-from tmcy.backend.interface import Arena, Device, Experts, Linear, Norm
+from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array
-from tmcy.checkpoint.config import ModelConfig
 from tmcy.checkpoint.files import StoredTensor
 from tmcy.checkpoint.filling import Origin, Seed, fill
-from tmcy.checkpoint.inventory import Inventory, NamedArrays
-from tmcy.checkpoint.layout import Layout
 from tmcy.checkpoint.packed import PackedWeights
 from tmcy.checkpoint.tensors import Piece
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    """In a layer with `experts`, `gate_up` and `down` are those of all the experts."""
-
-    attention_norm: Norm
-    qkv: Linear
-    attention: AttentionParams
-    output: Linear
-    ffn_norm: Norm
-    gate_up: Linear
-    down: Linear
-    experts: Experts | None = None
+from tmcy.models.config import ModelConfig
+from tmcy.models.decoder import Decoder
+from tmcy.models.weights.builder import PlainArray
+from tmcy.models.weights.inventory import Inventory, NamedArrays
 
 
 class ModelWeights:
@@ -42,7 +25,7 @@ class ModelWeights:
     `randomize`, quantised matrices wait for `process`.
 
     Attributes:
-        shape: what this rank's kernels are for.
+        decoder: the blocks that hold them.
         named: for each 16-bit tensor, by its Hugging Face name, a view of the storage that the kernels
             read. Queries, keys and values are rows of one matrix, as are gate and up. A tied head is
             the embedding.
@@ -51,31 +34,24 @@ class ModelWeights:
     @staticmethod
     def bytes_needed(config: ModelConfig, device: Device, ranks: int = 1) -> int:
         """What each rank's arrays will take, before the arena's rounding."""
-        layout = Layout(config, 0, ranks)
-        elements = sum(math.prod(piece.shape) for pieces in layout.plain.values() for piece in pieces)
-        packed = sum(device.quantized_bytes(stack.format, stack.shape) for stack in layout.packed.values())
-        return elements * device.storage_dtype(config.shape.dtype).itemsize + packed + 4 * len(config.rope.frequencies)
+        declared, itemsize = Decoder.build(config, 0, ranks).declared, device.storage_dtype(config.shape.dtype).itemsize
+        return (
+            sum(math.prod(plain.shape) * (4 if plain.float32 else itemsize) for plain in declared.plain)
+            + sum(device.quantized_bytes(matrix.format, matrix.shape) for matrix in declared.packed)
+            + sum(values.nbytes for _, values in declared.constants)
+        )
 
     def __init__(self, config: ModelConfig, device: Device, arena: Arena, rank: int = 0, ranks: int = 1) -> None:
-        layout = Layout(config, rank, ranks)
-        self.config = config
-        self.shape = layout.shape
+        self.config, self._device = config, device
+        self.decoder = Decoder.build(config, rank, ranks, (device, arena))
+        declared = self.decoder.declared
+        self._inventory = Inventory(config, declared)
+        self._packed = PackedWeights(declared.packed, device, config.shape.dtype, reordered=config.reordered)
         self.named: dict[str, Array] = {}
-        self._device = device
-        self._inventory = Inventory(config, layout)
         self._places: dict[str, list[tuple[Piece, Array]]] = {}
-        self._packed = PackedWeights(config, layout, device, arena)
-        self._arrays = {role: self._allocate(pieces, arena) for role, pieces in layout.plain.items()}
-        self._arrays |= self._packed.matrices
-
-        self.embedding = self._arrays["embedding.weight"]
-        self.layers = [self._layer(i) for i in range(config.layers)]
-        self.final_norm = self._norm("final_norm")
-        self.head = Linear(self._arrays.get("head.weight", self.embedding))
-        self.named |= dict.fromkeys(self._inventory.aliases, self.head.weight)
-        rope = config.rope
-        frequencies = arena.empty((len(rope.frequencies),), np.float32)
-        self.rope = Rope(frequencies, rope.amplitude, rope.dynamic_factor, rope.dynamic_length)
+        for plain in declared.plain:
+            self._add_places(plain)
+        self.named |= {alias: self.named[name] for alias, name in declared.aliases.items()}
         self.discard()
 
     def unfilled(self) -> list[str]:
@@ -90,8 +66,9 @@ class ModelWeights:
 
     def mark_filled(self, names: Iterable[str]) -> None:
         """Note that these tensors have been written through `named`."""
-        if not self._filled:  # the RoPE table is in the same arena, so it comes back with the first tensor
-            self._device.copy(np.array(self.config.rope.frequencies, np.float32), out=self.rope.frequencies)
+        if not self._filled:  # RoPE's tables are in the same arena, so they come back with the first tensor
+            for array, values in self.decoder.declared.constants:
+                self._device.copy(values, out=array)
         self._filled.update(map(self._unit, names))
 
     def load(self, directory: str | Path) -> None:
@@ -127,10 +104,10 @@ class ModelWeights:
         A quantised module takes all of its checkpoint's tensors at once, or a plain weight to quantise.
         """
         bucket = self._inventory.adopt(self._device, tensors)
-        jobs = self._packed.plan(bucket)
+        tasks = self._packed.plan(bucket)
         tied = {name: bucket[alias] for alias, name in self._inventory.aliases.items() if alias in bucket}
         self._fill_plain(tied | bucket)
-        self._packed.write(jobs)
+        self._packed.write(tasks)
         written = set(map(self._unit, bucket))
         self._pending = {name: origin for name, origin in self._pending.items() if self._unit(name) not in written}
         self.mark_filled(bucket)
@@ -148,54 +125,15 @@ class ModelWeights:
         places = self._places
         fill(self._device, ((piece, tensors[name], out) for name in tensors for piece, out in places.get(name, ())))
 
-    def _allocate(self, pieces: list[Piece], arena: Arena) -> Array:
-        rows = sum(piece.shape[0] for piece in pieces)
-        array = arena.empty((rows, *pieces[0].shape[1:]), self._device.storage_dtype(self.config.shape.dtype))
+    def _add_places(self, plain: PlainArray) -> None:
+        """Note where each piece goes. A tensor's view in `named` covers its first run of adjacent pieces."""
         start, spans = 0, dict[str, slice]()
-        for piece in pieces:
-            span = slice(start, start + piece.shape[0])
-            self._places.setdefault(piece.name, []).append((piece, array[span]))
-            spans[piece.name], start = slice(spans.get(piece.name, span).start, span.stop), span.stop
+        for piece in plain.pieces:
+            stop = start + piece.shape[0]
+            self._places.setdefault(piece.name, []).append((piece, plain.array[start:stop]))
+            span = spans.setdefault(piece.name, slice(start, stop))
+            if span.stop == start:
+                spans[piece.name] = slice(span.start, stop)
+            start = stop
         for name, span in spans.items():
-            self.named.setdefault(name, array[span])
-        return array
-
-    def _norm(self, role: str) -> Norm:
-        return Norm(self._arrays[f"{role}.weight"], self.config.norm_eps)
-
-    def _linear(self, role: str) -> Linear:
-        return Linear(self._arrays[f"{role}.weight"], self._arrays.get(f"{role}.bias"))
-
-    @property
-    def attention_shape(self) -> AttentionShape:
-        shape, layout = self.shape, QkvLayout.INTERLEAVED if self.config.architecture.interleaved else QkvLayout.QKV
-        return AttentionShape(
-            shape.dtype, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim, shape.kv_bits, layout
-        )
-
-    def _head_norms(self, i: int) -> HeadNorms:
-        q_norm, k_norm = self._norm(f"{i}.q_norm"), self._norm(f"{i}.k_norm")
-        return HeadNorms(q_norm.eps, q_norm.weight, k_norm.weight)
-
-    def _layer(self, i: int) -> LayerWeights:
-        architecture, mixture = self.config.architecture, self.config.mixture
-        gate_up, down, experts = self._linear(f"{i}.gate_up"), self._linear(f"{i}.down"), None
-        if mixture and i in mixture.layers:
-            shared = None
-            if mixture.shared_width:
-                shared = self._linear(f"{i}.shared_gate_up"), self._linear(f"{i}.shared_down")
-            experts = Experts(self._linear(f"{i}.router"), gate_up, down, mixture.renormalize, shared)
-        return LayerWeights(
-            attention_norm=self._norm(f"{i}.attention_norm"),
-            qkv=self._linear(f"{i}.qkv"),
-            attention=AttentionParams(
-                scale=self.config.shape.head_dim**-0.5,
-                window=self.config.windows[i],
-                norms=self._head_norms(i) if architecture.qk_norm else None,
-            ),
-            output=self._linear(f"{i}.output"),
-            ffn_norm=self._norm(f"{i}.ffn_norm"),
-            gate_up=gate_up,
-            down=down,
-            experts=experts,
-        )
+            self.named.setdefault(name, plain.array[span])

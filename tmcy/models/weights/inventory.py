@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ml_dtypes import float8_e4m3fn
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
-from tmcy.backend.rounding import ceil_div
-from tmcy.checkpoint.config import ModelConfig
 from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import DTYPES, FLOAT_DTYPES, StoredTensor, stored_tensors
-from tmcy.checkpoint.filling import on_host
-from tmcy.checkpoint.layout import Layout
+from tmcy.checkpoint.filling import on_host, same_values
 from tmcy.checkpoint.tensors import INPUTS, OUTPUTS, TensorSpec
 from tmcy.core.checks import known_keys
+from tmcy.models.config import ModelConfig
+from tmcy.models.weights.builder import WeightBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -36,28 +37,28 @@ class Inventory:
 
     Attributes:
         specs: those that a checkpoint must hold.
-        aliases: a tied head's name, and the embedding's.
+        aliases: other names of a tensor, such as a tied head's.
     """
 
-    def __init__(self, config: ModelConfig, layout: Layout) -> None:
-        self._config, names = config, config.architecture.modules
-        self.specs = layout.specs()
-        self.aliases = {f"{names.head}.weight": f"{names.embedding}.weight"} if config.tied else {}
+    def __init__(self, config: ModelConfig, declared: WeightBuilder) -> None:
+        self._config, self._names, self._stacks = config, config.spec.names, declared.stacks
+        self.specs, self.aliases = declared.specs(), declared.aliases
         self._optional: dict[str, TensorSpec] = {}  # group indices that only confirm the natural order
         self._unquantized: dict[str, TensorSpec] = {}  # what an update may give in place of a module's codes
-        for slab in layout.slabs():
-            module, matrix = slab.part.module, slab.part.matrix
+        for rows in (rows for matrix in declared.packed for rows in matrix.rows):
+            module, matrix = rows.part.module, rows.part.matrix
             self._unquantized[f"{module}.weight"] = TensorSpec.of(f"{module}.weight", matrix, OUTPUTS, INPUTS)
-            if suffix := slab.encoding.group_index:
+            if suffix := rows.encoding.group_index:
                 spec = TensorSpec.of(f"{module}.{suffix}", matrix, INPUTS, dtype=np.int32)
                 (self.specs if config.reordered else self._optional)[spec.name] = spec
 
     def find(self, directory: Path) -> dict[str, StoredTensor]:
         """Each tensor's place in the files. Raises CheckpointError."""
-        stored = stored_tensors(directory)
-        if not any(name.startswith("model.") for name in stored):  # saved without its head, as embedding models are
-            kept = self.specs.keys() | self.aliases.keys()
-            stored = {name if name in kept else f"model.{name}": tensor for name, tensor in stored.items()}
+        stored: dict[str, StoredTensor] = {}
+        for given, whole in stored_tensors(directory).items():
+            for name, tensor in self._published(given, whole, _stored_rows):
+                if stored.setdefault(name, tensor) is not tensor:
+                    raise CheckpointError(f"{directory} holds {name} twice, once as {given}")
         for alias, name in self.aliases.items():
             if alias in stored:
                 stored.setdefault(name, stored.pop(alias))
@@ -83,15 +84,15 @@ class Inventory:
         known |= {alias: self.specs[name] for alias, name in self.aliases.items()}
         bucket: dict[str, Array] = {}
         for given, source in tensors.items() if isinstance(tensors, Mapping) else tensors:
-            if self._config.quantization and str(given).endswith(_UNUSED):
+            given = str(given)
+            if self._config.quantization and given.endswith(_UNUSED) or self._names.published(given) is None:
                 continue
             try:
                 whole = device.adopt(source)
             except TypeError as error:
                 raise TypeError(f"{given}: {error}") from None
-            for name, array in self._unfused(
-                str(given), whole.view(np.uint8) if whole.dtype == float8_e4m3fn else whole
-            ):
+            codes = whole.view(np.uint8) if whole.dtype == float8_e4m3fn else whole
+            for name, array in self._published(given, codes, lambda stack, expert, rows: stack[expert, rows]):
                 if name not in known and name.endswith(".bias") and not on_host(device, array).any():
                     continue
                 known_keys("tensor", [name], known)
@@ -105,33 +106,55 @@ class Inventory:
                     expected = spec.dtype or "bfloat16, float16, float32 or float64"
                     raise ValueError(f"{name} must be {expected}, not {array.dtype}")
                 bucket[name] = array
+        for alias, name in self.aliases.items():
+            if alias in bucket and name in bucket and not _equal(device, bucket[alias], bucket[name]):
+                raise ValueError(
+                    f"{alias} differs from {name}, but this engine ties them; "
+                    'start it with hf_overrides={"tie_word_embeddings": False}'
+                )
         return bucket
 
     def _refuse_spares(self, directory: Path, spare: Iterable[str]) -> None:
-        names = self._config.architecture.modules
+        names = self._names
         in_use = (*(f"{names.layer}.{i}." for i in range(self._config.layers)), names.final_norm, names.head)
         if ignored := [name for name in spare if name.startswith(in_use)]:
             raise CheckpointError(f"{directory} holds {listing(ignored)}, for which the config has no place")
         if spare:
             logger.warning("%s holds tensors that the model does not use: %s", directory, listing(spare))
 
-    def _unfused(self, name: str, array: Array) -> Iterator[tuple[str, Array]]:
-        """In memory, transformers 5 stacks a layer's experts and calls every mixture "mlp". Files do not."""
-        names, (layer, found, inner) = self._config.architecture.modules, name.partition(".mlp.")
-        mixture = self._config.mixture
-        if not found or mixture is None:
-            yield name, array
-        elif inner in ("experts.gate_up_proj", "experts.down_proj"):
-            modules, count = names.gate_up if "gate_up" in inner else (names.down,), mixture.experts
-            if array.ndim != 3 or len(array) != count:
-                raise ValueError(f"{name} must hold a matrix for each of {count} experts, not shape {array.shape}")
-            rows = ceil_div(array.shape[1], len(modules))
-            for expert in range(count):
-                for i, module in enumerate(modules):
-                    matrix = array[expert, i * rows : (i + 1) * rows]
-                    yield f"{layer}.{names.ffn}.{names.experts}.{expert}.{module}.weight", matrix
-        else:
-            yield f"{layer}.{names.ffn}.{inner}", array
+    def _published(
+        self, given: str, tensor: Any, rows_of: Callable[[Any, int, slice], Any]
+    ) -> Iterator[tuple[str, Any]]:
+        """A tensor under its published name. Stacked experts come apart, and what is skipped gives nothing."""
+        name = self._names.published(given)
+        if name is None:
+            return
+        if name not in self._stacks:
+            yield name, tensor
+            return
+        experts = self._stacks[name]
+        if len(tensor.shape) != 3 or tensor.shape[0] != len(experts) or tensor.shape[1] % len(experts[0]):
+            raise CheckpointError(
+                f"{given} must hold a matrix for each of {len(experts)} experts, not shape {tensor.shape}"
+            )
+        height = tensor.shape[1] // len(experts[0])
+        for expert, names in enumerate(experts):
+            for i, part in enumerate(names):
+                yield part, rows_of(tensor, expert, slice(i * height, (i + 1) * height))
+
+
+def _stored_rows(stack: StoredTensor, expert: int, rows: slice) -> StoredTensor:
+    experts, height, width = stack.shape
+    row_bytes, count = stack.nbytes // (experts * height or 1), rows.stop - rows.start
+    offset = stack.offset + (expert * height + rows.start) * row_bytes
+    return replace(stack, offset=offset, nbytes=count * row_bytes, shape=(count, width))
+
+
+def _equal(device: Device, first: Array, second: Array) -> bool:
+    """A tied model's state dict has one array under both names, which need not be read."""
+    if (device.address(first), first.strides, first.dtype) == (device.address(second), second.strides, second.dtype):
+        return True
+    return same_values(on_host(device, first), on_host(device, second))
 
 
 def _is_inert(name: str, tensor: StoredTensor) -> bool:

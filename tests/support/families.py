@@ -1,0 +1,175 @@
+"""Tiny checkpoints that transformers itself builds and saves, from configs spelt as the published ones are."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file
+from transformers import AutoConfig
+
+from tests.support.against_transformers import model_class
+from tests.support.checkpoints import TINY, save_tensors
+from tests.support.quantized import encode
+
+_TEXT = {key: value for key, value in TINY.items() if key not in ("head_dim", "tie_word_embeddings", "torch_dtype")}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def _text(architecture: str, model_type: str, **fields: Any) -> dict[str, Any]:
+    return {"architectures": [architecture], "model_type": model_type, **_TEXT, **fields}
+
+
+def _wrapped(architecture: str, model_type: str, text: dict[str, Any], vision: dict[str, Any], **outer: Any) -> dict:
+    inner = {"text_config": _TEXT | text, "vision_config": vision}
+    return {"architectures": [f"{architecture}ForConditionalGeneration"], "model_type": model_type, **inner, **outer}
+
+
+def _longrope(pairs: int, original: int, kind: str = "longrope") -> dict[str, Any]:
+    short, long = (np.linspace(1, most, pairs).tolist() for most in (1.5, 20))
+    scaling = {"type": kind, "short_factor": short, "long_factor": long}
+    return {"rope_scaling": scaling, "original_max_position_embeddings": original}
+
+
+_PIXTRAL = _VISION | {"model_type": "pixtral", "head_dim": 16, "image_size": 28, "patch_size": 14}
+_GLM = {"head_dim": 64, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+
+CONFIGS = {
+    "phi-3": _text("Phi3ForCausalLM", "phi3", hidden_size=384, num_key_value_heads=4, sliding_window=70),
+    "phi-3.5": _text("Phi3ForCausalLM", "phi3", hidden_size=384, **_longrope(48, 128, "su")),
+    "phi-4-mini": _text(
+        "Phi3ForCausalLM", "phi3", hidden_size=512, partial_rotary_factor=0.75, tie_word_embeddings=True
+    )
+    | _longrope(48, 203),
+    "granite": _text(
+        "GraniteForCausalLM",
+        "granite",
+        hidden_size=256,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+        embedding_multiplier=12.0,
+        attention_multiplier=0.09,
+        residual_multiplier=0.6,
+        logits_scaling=4.0,
+    ),
+    "olmo3": _text(
+        "Olmo3ForCausalLM",
+        "olmo3",
+        hidden_size=256,
+        num_hidden_layers=4,
+        sliding_window=70,
+        rope_theta=5e5,
+        rope_scaling={"rope_type": "yarn", "attention_factor": 1.2, **_YARN},
+    ),
+    "olmo3, rope by layer type": _text(
+        "Olmo3ForCausalLM",
+        "olmo3",
+        hidden_size=256,
+        attention_bias=True,
+        sliding_window=70,
+        layer_types=["full_attention", "sliding_attention"],
+        rope_parameters={
+            "full_attention": {"rope_type": "yarn", "rope_theta": 1e5, **_YARN},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        },
+    ),
+    "smollm3": _text("SmolLM3ForCausalLM", "smollm3", hidden_size=256, num_hidden_layers=4),
+    "smollm3, listed layers": _text(
+        "SmolLM3ForCausalLM", "smollm3", hidden_size=256, no_rope_layers=[0, 1], use_sliding_window=True
+    )
+    | {"sliding_window": 70, "attention_bias": True, "mlp_bias": True},
+    "mistral3": _wrapped(
+        "Mistral3",
+        "mistral3",
+        {"model_type": "mistral", "head_dim": 64, "rope_theta": 1e9, "sliding_window": None},
+        _PIXTRAL,
+        tie_word_embeddings=False,
+    ),
+    "ministral3": _wrapped(
+        "Mistral3",
+        "mistral3",
+        {
+            "model_type": "ministral3",
+            "head_dim": 128,
+            "tie_word_embeddings": True,
+            "max_position_embeddings": 256,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "llama_4_scaling_beta": 0.3, **_YARN}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+        _PIXTRAL,
+    ),
+    "qwen3-vl": _wrapped(
+        "Qwen3VL",
+        "qwen3_vl",
+        {
+            "model_type": "qwen3_vl_text",
+            "head_dim": 64,
+            "rope_theta": 5e6,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True},
+        },
+        {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+        | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+        tie_word_embeddings=True,
+    ),
+    "muse-glimmer": _wrapped(
+        "MuseGlimmer",
+        "muse_glimmer",
+        {"head_dim": 128, "num_hidden_layers": 3, "sliding_window": 70, "attention_bias": True}
+        | {"qk_scale_factor": 1.7, "output_multiplier": 1.5, "final_logit_softcapping": 6.0, "post_norm_eps": 1e-2},
+        _VISION,
+        out_hidden_size=32,
+        projector_hidden_size=32,
+    ),
+    "glm-4.5": _text("Glm4MoeForCausalLM", "glm4_moe", **_GLM, attention_bias=True, use_qk_norm=True)
+    | {"routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1},
+    "glm-4.5, groups": _text("Glm4MoeForCausalLM", "glm4_moe", **_GLM, n_group=4, topk_group=2, norm_topk_prob=False)
+    | {"n_shared_experts": 2, "partial_rotary_factor": 0.25},
+}
+
+
+class Saved(NamedTuple):
+    path: Path
+    config: dict[str, Any]
+
+
+def write_family(directory: Path, name: str, *, seed: int = 0, dtype: str = "float16") -> Saved:
+    """Every weight is drawn anew, so that no norm, bias or scale is at its default."""
+    config, rng = CONFIGS[name] | {"torch_dtype": dtype}, np.random.default_rng(seed)
+    (directory / "config.json").write_text(json.dumps(config))
+    settings = AutoConfig.from_pretrained(directory)
+    model = model_class(settings).from_config(settings, dtype=getattr(torch, dtype))
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim > 1:
+            gain = 2 if "embed_tokens" in key or "lm_head" in key else 1.5 if "q_proj" in key else 1
+            values = rng.normal(0, gain * tensor.shape[-1] ** -0.5, tensor.shape)
+        else:
+            values = tensor.float().numpy().round().clip(0, 1) + rng.uniform(-0.3, 0.3, tensor.shape)
+        tensor.copy_(torch.tensor(values))
+    model.save_pretrained(directory)
+    (directory / "config.json").write_text(json.dumps(config))
+    (directory / "generation_config.json").unlink(missing_ok=True)
+    return Saved(directory, config)
+
+
+def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Saved, Path]:
+    """A copy with the decoder's projections in that format, and the directory of its dequantised equal."""
+    stored, plain = {}, load_file(model.path / "model.safetensors")
+    for name, tensor in plain.items():
+        if ".layers." in name and "vision" not in name and name.endswith("_proj.weight"):
+            encoded, plain[name] = encode(tensor, scheme)
+            stored = {name.removesuffix("weight") + suffix: part for suffix, part in encoded.items()} | stored
+        else:
+            stored[name] = tensor
+    config = model.config | {"quantization_config": scheme}
+    for folder, tensors in ("quantized", stored), ("plain", plain):
+        (directory / folder).mkdir()
+        save_tensors(directory / folder, tensors)
+    shutil.copy(model.path / "config.json", directory / "plain")
+    (directory / "quantized" / "config.json").write_text(json.dumps(config))
+    return Saved(directory / "quantized", config), directory / "plain"

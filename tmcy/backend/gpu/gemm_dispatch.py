@@ -1,0 +1,170 @@
+"""Gives each dense product to our GEMM or to cuBLASLt, and fuses what that choice allows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tmcy.backend.gpu import quantized, variants
+from tmcy.backend.gpu.compiler import Variant
+from tmcy.backend.gpu.cublaslt import CublasLt
+from tmcy.backend.gpu.gemm import Gemm, Mode, SplitNorm
+from tmcy.backend.gpu.kernel_format import UNIT, KernelFormat
+from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.rowwise import Fp8Rows, Rowwise
+from tmcy.backend.gpu.tiling import GemmProblem
+from tmcy.backend.interface import Arena
+from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import AddResidual, Epilogue, Gate, Gated, GemmShapes, Linear, Normed, Operand, Store
+from tmcy.backend.quantized import Fp8, Int4, Quantized
+from tmcy.backend.rounding import ceil_div
+
+# The most tokens for our GEMM, by weight bits. Beyond them arithmetic dominates and cuBLASLt wins, even
+# where quantised weights must first be expanded for it.
+HOPPER_LIMITS = {16: 256, 8: 256, 4: 512}
+PORTABLE_LIMITS = {16: 64, 8: 256, 4: 256}
+FP8_CORE_LIMIT = 96  # beyond this, FP8 tensor cores beat expanding FP8 weights in registers
+
+
+class GemmDispatch:
+    """`Normed.partial` is a `SplitNorm`, or the finished rows. Either lies in `normed`.
+
+    The other scratch arrays hold nothing from one call to the next.
+
+    Attributes:
+        normed: [max_tokens, hidden], which only `AddResidual` epilogues write.
+        own_gemm_limit: the most tokens for which our GEMM takes 16-bit weights.
+    """
+
+    def __init__(self, launcher: Launcher, shapes: GemmShapes, arena: Arena, max_tokens: int) -> None:
+        self._launcher, self._shapes, self._dtype, self._max_tokens = launcher, shapes, shapes.dtype, max_tokens
+        self._limits = HOPPER_LIMITS if launcher.target.hopper else PORTABLE_LIMITS
+        self.own_gemm_limit = self._limits[16]
+        self.gemm, self.rowwise = Gemm(launcher, shapes.dtype), Rowwise(launcher, shapes.dtype)
+        self.normed = arena.empty((max_tokens, shapes.hidden), shapes.dtype)
+        self._squares = arena.empty((max(self._limits.values()), ceil_div(shapes.hidden, 128) * 4), np.float32)
+
+        inputs = max_tokens * max(matrix.inputs for matrix in shapes.matrices)
+        self._inputs = arena.empty((inputs,), shapes.dtype)
+        packed = [matrix for matrix in shapes.matrices if matrix.format]
+        if any(isinstance(matrix.format, Int4) and matrix.format.reordered for matrix in packed):
+            self._arranged = arena.empty((inputs,), shapes.dtype)
+        fp8 = launcher.target.hopper and any(isinstance(matrix.format, Fp8) for matrix in packed)
+        self._fp8_cores = False
+        if max_tokens <= (FP8_CORE_LIMIT if fp8 else self.own_gemm_limit):
+            return
+        self._cublas = CublasLt(launcher, arena)
+        self._fp8_cores = fp8 and self._cublas.has_block_scales
+        if packed:
+            self._expanded = arena.empty((max(matrix.outputs * matrix.inputs for matrix in packed),), shapes.dtype)
+        if self._fp8_cores:
+            self._fp8 = Fp8Rows(arena.empty((inputs,), np.uint8), arena.empty((inputs // UNIT,), np.float32))
+
+    def variants(self) -> set[Variant]:
+        """The kernels that this model's dense products can need."""
+        found = {self.rowwise.variant}
+        for outputs, inputs, weight_format, activation in self._shapes.matrices:
+            format = KernelFormat.of(weight_format)
+            counts = range(8, min(self._max_tokens, self._limits[format.bits]) + 8, 8)
+            found |= {self.gemm.plan(GemmProblem(m, outputs, inputs, format), activation).variant for m in counts}
+            if weight_format:
+                found.add(variants.packing(self._dtype, format))
+        return found
+
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+        rows = x.array if isinstance(x, (Normed, Gated)) else x
+        tokens, format = len(rows), quantized.format_of(linear.weight)
+        fp8_cores = self._fp8_cores and tokens > FP8_CORE_LIMIT and isinstance(format, Fp8)
+        fp8_cores = fp8_cores and linear.weight.shape[1] % UNIT == 0
+        own_gemm = not fp8_cores and tokens <= self._limits[KernelFormat.of(format).bits]
+        self._check(x, rows, linear, epilogue)
+        if isinstance(epilogue, AddResidual):
+            if isinstance(x, Normed):  # its partial result lies where this epilogue writes
+                x = Normed(x.array, x.norm)
+            if epilogue.post_norm or epilogue.scale != 1 and not own_gemm:
+                return self.add_residual(self.project(x, linear, Store(self.normed[:tokens])), epilogue)
+        if own_gemm:
+            return self._on_own_gemm(x, linear, epilogue)
+
+        out, add = epilogue.memory if isinstance(epilogue, Gate) else epilogue[0], isinstance(epilogue, AddResidual)
+        (self._on_fp8_cores if fp8_cores else self._on_plain_weights)(x, linear, out, add)
+        if isinstance(epilogue, Gate):
+            return Gated(out, epilogue.activation)
+        return Normed(out, epilogue.norm) if isinstance(epilogue, AddResidual) and epilogue.norm else out
+
+    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+        """It finishes the norm too, unless the next product is likely to want that in FP8."""
+        finishes = epilogue.norm and not (self._fp8_cores and len(y) > FP8_CORE_LIMIT)
+        normed = self.normed[: len(y)] if finishes else None
+        self.rowwise.add_residual(y, epilogue, normed)
+        return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
+
+    def _check(self, x: Operand, rows: Array, linear: Linear, epilogue: Epilogue) -> None:
+        """Neither the copy engine nor cuBLASLt checks what it is given."""
+        weight, out = linear.weight, epilogue.memory if isinstance(epilogue, Gate) else epilogue[0]
+        inputs = [rows] if isinstance(weight, Quantized) else [rows, weight]
+        for array in inputs:
+            if array.dtype != self._dtype:
+                raise TypeError(f"a {self._dtype} model cannot multiply an array of {array.dtype}")
+        if out.dtype not in (self._dtype, np.float32) or not all(array.flags.c_contiguous for array in (*inputs, out)):
+            raise TypeError(f"the arrays of a product must be contiguous, and the result {self._dtype} or float32")
+        if rows.shape[1] != weight.shape[1] * (1 + isinstance(x, Gated)) or len(rows) != len(out) or out.shape[1] % 8:
+            raise ValueError(f"cannot multiply {rows.shape} by {weight.shape} transposed into {out.shape}")
+
+    def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+        ends = x.partial if isinstance(x, Normed) and isinstance(x.partial, SplitNorm) else None
+        rows = self._arrange(ends.scaled if ends else self._evaluate(x), linear)
+        if isinstance(epilogue, Store):
+            mode = Mode.STORE if epilogue.out.dtype == self._dtype else Mode.STORE_FLOAT
+            self.gemm(mode, rows, linear, epilogue.out, ends=ends)
+            return epilogue.out
+        if isinstance(epilogue, Gate):
+            out = epilogue.memory.reshape(2 * len(rows), -1)[: len(rows)]
+            self.gemm(Mode.GATE, rows, linear, out, activation=epilogue.activation, ends=ends)
+            return out
+        stream, norm = epilogue.stream, epilogue.norm
+        begins = SplitNorm(norm, self.normed[: len(rows)], self._squares) if norm and not norm.offset else None
+        self.gemm(Mode.ADD, rows, linear, stream, begins=begins, scale=epilogue.scale)
+        return Normed(stream, norm, begins) if norm else stream
+
+    def _on_fp8_cores(self, x: Operand, linear: Linear, out: Array, add: bool) -> None:
+        """cuBLASLt takes FP8 tokens four at a time. The few left over stay in 16 bits."""
+        count, width = len(out) // 4 * 4, linear.weight.shape[1]
+        fp8 = Fp8Rows(_shaped(self._fp8.codes, count, width), _shaped(self._fp8.scales, width // UNIT, count))
+        rows = self._evaluate(x, fp8)
+        self._cublas(fp8, linear, out[:count], add=add)
+        if count < len(out):
+            mode = Mode.ADD if add else Mode.STORE if out.dtype == self._dtype else Mode.STORE_FLOAT
+            self.gemm(mode, rows[count:], linear, out[count:])
+
+    def _on_plain_weights(self, x: Operand, linear: Linear, out: Array, add: bool) -> None:
+        rows, weight = self._arrange(self._evaluate(x), linear), linear.weight
+        if isinstance(weight, Quantized):
+            linear = Linear(_shaped(self._expanded, *weight.shape), linear.bias)
+            quantized.expand(self._launcher, weight, linear.weight)
+        self._cublas(rows, linear, out, add=add)
+
+    def _evaluate(self, x: Operand, fp8: Fp8Rows | None = None) -> Array:
+        """The operand as an array. With `fp8`, its first rows go there instead."""
+        if isinstance(x, Normed):
+            if x.partial is not None and not isinstance(x.partial, SplitNorm) and fp8 is None:
+                return x.partial
+            self.rowwise.normalize(x.array, x.norm, out := _shaped(self._inputs, *x.array.shape), fp8)
+            return out
+        if isinstance(x, Gated):
+            self.rowwise.gate(x, out := _shaped(self._inputs, len(x.array), x.array.shape[1] // 2), fp8)
+            return out
+        if fp8:
+            self.rowwise.arrange(x, None, x[: len(fp8.codes)], fp8)
+        return x
+
+    def _arrange(self, x: Array, linear: Linear) -> Array:
+        """The inputs in the order that the weights are stored in."""
+        order = quantized.order_of(linear.weight)
+        if order is None:
+            return x
+        self.rowwise.arrange(x, order, arranged := _shaped(self._arranged, *x.shape))
+        return arranged
+
+
+def _shaped(scratch: Array, rows: int, width: int) -> Array:
+    return scratch[: rows * width].reshape(rows, width)

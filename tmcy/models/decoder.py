@@ -1,0 +1,43 @@
+"""Builds a whole model from its spec."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tmcy.backend.interface import Arena, Device
+from tmcy.checkpoint.fields import CheckpointError
+from tmcy.models.config import ModelConfig
+from tmcy.models.heads import LMHeadBlock
+from tmcy.models.layers.embedding import EmbeddingBlock
+from tmcy.models.layers.residual import Branch
+from tmcy.models.step import term_scratch
+from tmcy.models.weights.builder import WeightBuilder
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One rank's blocks, and all that they declared."""
+
+    embedding: EmbeddingBlock
+    branches: list[Branch]
+    head: LMHeadBlock
+    declared: WeightBuilder
+
+    @staticmethod
+    def build(
+        config: ModelConfig, rank: int = 0, ranks: int = 1, memory: tuple[Device, Arena] | None = None
+    ) -> Decoder:
+        """Without `memory`, nothing is allocated and only `declared` is of use."""
+        if config.reordered and ranks > 1:
+            raise CheckpointError(f"desc_act, or actorder by group, is not supported with tp={ranks}")
+        spec, names, shape = config.spec, config.spec.names, config.shape
+        weights = WeightBuilder(
+            names, shape.hidden, shape.dtype, shape.kv_bits, config.quantization, rank, ranks, memory
+        )
+        embedding = spec.embedding.build(weights, names.embedding, std=0.02 if spec.head.tied else 1.0)
+        branches = [
+            branch for i, layer in enumerate(spec.layers) for branch in layer.build(weights, f"{names.layer}.{i}")
+        ]
+        if ranks > 1:
+            weights.scratches.add(term_scratch(shape.hidden))
+        return Decoder(embedding, branches, spec.head.build(weights, names, embedding), weights)

@@ -1,0 +1,71 @@
+"""The model families, a file each. A new one is a function from its config to a `ModelSpec`, listed in `FAMILIES`."""
+
+from __future__ import annotations
+
+import re
+
+from tmcy.checkpoint.fields import Fields
+from tmcy.models.families import (
+    glm4_moe,
+    granite,
+    internlm,
+    llama,
+    mistral,
+    mistral3,
+    muse_glimmer,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
+from tmcy.models.families.family import Family
+
+FAMILIES = (
+    llama.llama,
+    mistral.mistral,
+    mistral.mixtral,
+    mistral3.ministral3,
+    mistral3.mistral3,
+    qwen2.qwen2,
+    qwen2.qwen2_moe,
+    qwen3.qwen3,
+    qwen3.qwen3_moe,
+    qwen3.qwen3_vl,
+    internlm.internlm2,
+    internlm.internlm3,
+    phi3.phi3,
+    granite.granite,
+    olmo3.olmo3,
+    smollm3.smollm3,
+    muse_glimmer.muse_glimmer,
+    glm4_moe.glm4_moe,
+)
+
+
+def find_family(config: Fields) -> Family:
+    """The family that `architectures` names. `model_type` decides if that is absent, or names a trainer's wrapper."""
+    names, model_type = config.get("architectures"), config.get("model_type")
+    name = names[0] if names and isinstance(names, list) else names
+    if not name and not model_type:
+        raise config.error("architectures and model_type are both missing")
+    for family in FAMILIES:
+        if str(name).lower() == family.architecture.lower():
+            return family
+    for family in FAMILIES:
+        if model_type == family.model_type and (not name or _wraps(str(name), family, config)):
+            return family
+    supported = ", ".join(family.architecture for family in FAMILIES)
+    raise config.error(f"the architecture {str(name or model_type)[:100]} is not supported; these are: {supported}")
+
+
+def _wraps(name: str, family: Family, config: Fields) -> bool:
+    """Whether a class can be taken for a wrapper of the family's, as FSDPLlamaForCausalLM and OptimizedModule can.
+
+    Another family's class cannot, nor the family's with another head, nor one that comes with its own code.
+    """
+    if name in str(config.get("auto_map")):
+        return False
+    if name.endswith(family.architecture) or re.fullmatch(r"(Peft|Auto)\w*ForCausalLM\w*", name):
+        return True
+    return not re.search(rf"For[A-Z]|{family.architecture.partition('For')[0]}\w*Model$", name)

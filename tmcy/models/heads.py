@@ -1,0 +1,55 @@
+"""What turns the residual stream into the model's result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tmcy.backend.collectives import Collectives
+from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import Linear, ModelOps, Norm, Store
+from tmcy.checkpoint.tensors import Part
+from tmcy.models.layers.embedding import EmbeddingBlock
+from tmcy.models.layers.norm import RMSNorm
+from tmcy.models.names import ModuleNames
+from tmcy.models.weights.builder import WeightBuilder
+
+
+@dataclass(frozen=True)
+class LMHead:
+    """The final norm and the logits. Each rank computes those of the ids whose embeddings it holds.
+
+    Attributes:
+        tied: the matrix is the embedding's table.
+        scale: multiplies the logits.
+        cap: if not 0, the scaled logits x become cap × tanh(x / cap).
+    """
+
+    norm: RMSNorm
+    tied: bool
+    scale: float = 1.0
+    cap: float = 0.0
+
+    def build(self, weights: WeightBuilder, names: ModuleNames, embedding: EmbeddingBlock) -> LMHeadBlock:
+        norm, vocab, hidden = self.norm.build(weights, names.decoder), embedding.spec.vocab, weights.hidden
+        part = Part(names.head, (vocab, hidden.size), weights.share(vocab), hidden)
+        if self.tied:
+            weights.aliases[f"{names.head}.weight"] = f"{names.embedding}.weight"
+        return LMHeadBlock(self, norm, weights.head(part, embedding.table if self.tied else None))
+
+
+@dataclass(frozen=True)
+class LMHeadBlock:
+    spec: LMHead
+    norm: Norm
+    linear: Linear
+
+    def forward(
+        self, ops: ModelOps, collectives: Collectives | None, hidden: Array, *, own: Array | None, out: Array
+    ) -> None:
+        """`hidden` has had the final norm. With several ranks, `own` takes this rank's logits on their way."""
+        if collectives is None:
+            ops.project(hidden, self.linear, Store(out))
+        else:
+            collectives.all_gather(ops.project(hidden, self.linear, Store(own)), out=out)
+        if self.spec.scale != 1 or self.spec.cap:
+            ops.scale(out, self.spec.scale, cap=self.spec.cap)

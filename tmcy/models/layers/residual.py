@@ -1,0 +1,30 @@
+"""How a block joins the residual stream."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Operand
+from tmcy.models.step import Step
+
+
+class Block(Protocol):
+    """A mixer or an FFN with its weights."""
+
+    def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+        """Give the block's output, summed over the ranks, to the epilogue, and return what that makes."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Half a layer: x += scale × post_norm(block(pre_norm(x)))."""
+
+    pre_norm: Norm | None
+    block: Block
+    post_norm: Norm | None
+    scale: float
+
+    def forward(self, x: Operand, step: Step, norm: Norm | None) -> Operand:
+        """Take the stream under `pre_norm`, and return the new stream under `norm`."""
+        return self.block.forward(x, step, AddResidual(step.residual, norm, self.post_norm, self.scale))

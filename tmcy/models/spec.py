@@ -1,0 +1,71 @@
+"""What a model is made of, in terms that are the same for every family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tmcy.models.heads import LMHead
+from tmcy.models.layers.attention import Attention
+from tmcy.models.layers.dense import Dense
+from tmcy.models.layers.embedding import Embedding
+from tmcy.models.layers.experts import Experts
+from tmcy.models.layers.norm import RMSNorm
+from tmcy.models.layers.residual import Branch
+from tmcy.models.names import ModuleNames
+from tmcy.models.rope import RopeConfig
+from tmcy.models.weights.builder import WeightBuilder
+
+Mixer = Attention
+FFN = Dense | Experts
+
+
+@dataclass(frozen=True)
+class Norms:
+    """A layer's norms: of the input of each block, and of its output before that joins the residual stream."""
+
+    before_mixer: RMSNorm | None = None
+    before_ffn: RMSNorm | None = None
+    after_mixer: RMSNorm | None = None
+    after_ffn: RMSNorm | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """For the mixer and then the FFN: x += `residual_scale` × after(block(before(x)))."""
+
+    mixer: Mixer
+    ffn: FFN
+    norms: Norms
+    residual_scale: float = 1.0
+
+    def build(self, weights: WeightBuilder, layer: str) -> list[Branch]:
+        norms = self.norms
+        halves = (norms.before_mixer, self.mixer, norms.after_mixer), (norms.before_ffn, self.ffn, norms.after_ffn)
+        return [
+            Branch(
+                pre_norm=before.build(weights, layer) if before else None,
+                block=block.build(weights, layer),
+                post_norm=after.build(weights, layer) if after else None,
+                scale=self.residual_scale,
+            )
+            for before, block, after in halves
+        ]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder.
+
+    Attributes:
+        max_positions: the context that the config names, before any RoPE scaling.
+    """
+
+    embedding: Embedding
+    layers: tuple[LayerSpec, ...]
+    head: LMHead
+    names: ModuleNames
+    max_positions: int
+
+    @property
+    def ropes(self) -> frozenset[RopeConfig]:
+        return frozenset(layer.mixer.rope for layer in self.layers if layer.mixer.rope)

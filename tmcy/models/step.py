@@ -1,0 +1,65 @@
+"""What the blocks of one forward pass share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tmcy.backend.attention import AttentionOps
+from tmcy.backend.collectives import Collectives
+from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.model_ops import Epilogue, ModelOps, Operand, Store
+from tmcy.core.cache_spec import LayerCache
+
+
+class Scratch(NamedTuple):
+    """A buffer of `width` numbers for each token. All layers share the memory of one name."""
+
+    name: str
+    width: int
+    float32: bool = False
+
+
+@dataclass
+class Step:
+    """One forward pass. Blocks hold indices into its sequences, which `WeightBuilder` gave them.
+
+    Attributes:
+        memory: the flat array of each name of `Scratch`.
+        residual: the step's rows of the residual stream.
+        plans: one for each cache group.
+        rotary: the step's cosines and sines, for each RoPE.
+    """
+
+    ops: ModelOps
+    attention_ops: Sequence[AttentionOps]
+    collectives: Collectives | None
+    caches: Sequence[LayerCache]
+    memory: Mapping[str, Array]
+    residual: Array
+    plans: Sequence[StepPlan]
+    rotary: Sequence[Array]
+    _views: dict[Scratch, Array] = field(default_factory=dict)
+
+    def __getitem__(self, scratch: Scratch) -> Array:
+        """The buffer as a contiguous [tokens, width]."""
+        view = self._views.get(scratch)
+        if view is None:
+            flat = self.memory[scratch.name][: len(self.residual) * scratch.width]
+            view = self._views[scratch] = flat.reshape(-1, scratch.width)
+        return view
+
+    def summed(self, op: Callable[..., Operand], *arguments: Any, epilogue: Epilogue) -> Operand:
+        """Run a block's last op, of whose result each rank has one term. The epilogue gets the sum."""
+        if self.collectives is None:
+            return op(*arguments, epilogue)
+        stores = isinstance(epilogue, Store)
+        term = op(*arguments, epilogue if stores else Store(self[term_scratch(self.residual.shape[1])]))
+        self.collectives.all_reduce(term)
+        return term if stores else self.ops.add_residual(term, epilogue)  # type: ignore[arg-type]
+
+
+def term_scratch(hidden: int) -> Scratch:
+    """Where `Step.summed` adds up the ranks' terms."""
+    return Scratch("term", hidden)
