@@ -64,7 +64,9 @@ class Attention:
         queries, keys = share_heads(self.heads, self.kv_heads, weights.rank, weights.ranks)
         layout = QkvLayout.INTERLEAVED if self.interleaved else QkvLayout.QKV_GATES if self.gate else QkvLayout.QKV
         rotary_dim = 2 * len(self.rope.frequencies) if self.rope else 0
-        shape = AttentionShape(weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, layout)
+        shape = AttentionShape(
+            weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, layout, *self.query_growth
+        )
 
         parts = [
             Part(f"{parent}.{name}", (total * size, hidden.size), own.times(size), hidden, biased=name != self.gate)
@@ -76,11 +78,10 @@ class Attention:
         if keys.size == 1:
             _check_padding(weights, output)
         scale = size**-0.5 if self.scale is None else self.scale
-        growth, period = self.query_growth
         return AttentionBlock(
             qkv=qkv,
             projection_norms=projection_norms,
-            params=AttentionParams(scale, self.window, head_norms, query_growth=growth, query_growth_period=period),
+            params=AttentionParams(scale, self.window, head_norms),
             output=weights.linear([output], bias=self.output_bias, summed=True),
             ops=weights.attention_ops(shape),
             rope=weights.rope(self.rope, shape) if self.rope else None,
