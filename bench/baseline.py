@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from bench.suite import Job, Model
+from bench.suite import Model
 from bench.timing import Runner
+from tmcy.benchmark.workloads import Workload
 
 
 @contextmanager
@@ -27,10 +28,10 @@ def transformers_runner(model: Model, dtype: str) -> Iterator[Runner]:
     network.to(device).eval()
     network.generation_config = transformers.GenerationConfig(pad_token_id=0)  # no EOS, none of the model's settings
 
-    def run(job: Job, prompts: list[list[int]]) -> int:
+    def run(job: Workload, prompts: list[list[int]]) -> int:
         width, longest = max(map(len, prompts)), max(outputs for _, outputs in job.requests)
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        options = {"max_new_tokens": longest, "do_sample": bool(job.sampling), **job.sampling}
+        options = {"max_new_tokens": longest, "do_sample": bool(job.sampling), "top_k": 0, **job.sampling}
         try:
             sequences = network.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **options).cpu()
         except torch.OutOfMemoryError:

@@ -15,14 +15,15 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.suite import DENSE_SHAPES, HERE, read_jobs
+from bench.suite import DENSE_SHAPES, HERE
+from tmcy.benchmark.workloads import read_workloads
 
 _ENGINES = [("seconds", "tmcy", "#0b6bcb"), ("turbomind", "TurboMind", "#7d8590"), ("vllm", "vLLM", "#c4c9d0")]
 _BAR = 0.27
 
 
 def _draw_shape(axes: Axes, shape: str, figures: dict[str, Any]) -> None:
-    cells = {job: figures[job] for job in read_jobs() if "turbomind" in figures.get(job, {})}
+    cells = {job: figures[job] for job in read_workloads() if "turbomind" in figures.get(job, {})}
     for place, (key, label, colour) in enumerate(_ENGINES):
         speeds = [min(cell["turbomind"], cell["vllm"]) / cell[key] for cell in cells.values()]
         bars = axes.bar([i + (place - 1) * _BAR for i in range(len(cells))], speeds, _BAR, label=label, color=colour)

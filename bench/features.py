@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from bench.results import save
-from bench.suite import SHAPES, argument_parser, prepared, read_jobs
+from bench.suite import SHAPES, argument_parser, prepared
 from bench.timing import Timing, fresh_prompts, time_job, token_runner
 from bench.tokenizer import write_tokenizer
 from tmcy import TurboMind
+from tmcy.benchmark.workloads import read_workloads
 
 
 def _records(text: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +39,7 @@ SCHEMAS = {
 
 
 def schema(engine: TurboMind, arguments: argparse.Namespace) -> dict[str, Any]:
-    job, vocab = read_jobs(arguments.workloads)["batch32"], engine.model_config.shape.vocab
+    job, vocab = read_workloads(arguments.workloads)["batch32"], engine.model_config.shape.vocab
     free = time_job(token_runner(engine), job, vocab, arguments.runs)
     figures = {"free": free.record()}
     for name, body in SCHEMAS.items():
@@ -51,7 +52,7 @@ def schema(engine: TurboMind, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def cache(engine: TurboMind, arguments: argparse.Namespace) -> dict[str, Any]:
-    job = read_jobs(arguments.workloads)["prefill"]
+    job = read_workloads(arguments.workloads)["prefill"]
 
     def first_token(prompt: list[int]) -> tuple[float, int]:
         start = time.perf_counter()

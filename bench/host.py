@@ -28,11 +28,12 @@ from typing import Any
 
 from bench.checkpoints import write_weights
 from bench.results import save
-from bench.suite import HERE, SHAPES, Job, Model, argument_parser, prepared, read_jobs
+from bench.suite import HERE, SHAPES, Model, argument_parser, prepared
 from bench.timing import Timing, fresh_prompts, time_job, token_runner
 from bench.tokenizer import write_tokenizer
 from tmcy import Pipeline, pipeline
 from tmcy.backend.select import open_device
+from tmcy.benchmark.workloads import Workload, read_workloads
 
 _FIRST_TOKEN = """
 import json, sys
@@ -77,18 +78,18 @@ def idle(pipe: Pipeline, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def stream(pipe: Pipeline, arguments: argparse.Namespace) -> dict[str, Any]:
-    def as_text(job: Job, prompts: list[list[int]]) -> int:
+    def as_text(job: Workload, prompts: list[list[int]]) -> int:
         pieces = pipe.stream_infer(prompts, gen_config=list(job.configs()))
         return sum(piece.generate_token_len for piece in pieces if piece.finish_reason)
 
-    job, vocab = read_jobs(arguments.workloads)["mixed"], pipe.engine.model_config.shape.vocab
+    job, vocab = read_workloads(arguments.workloads)["mixed"], pipe.engine.model_config.shape.vocab
     _run_once(pipe, job)  # or the first of the two would pay for capturing the graphs
     plain = time_job(token_runner(pipe.engine), job, vocab, arguments.runs)
     return _compare("stream", plain, time_job(as_text, job, vocab, arguments.runs))
 
 
 def spin(pipe: Pipeline, arguments: argparse.Namespace) -> dict[str, Any]:
-    job, vocab = read_jobs(arguments.workloads)["single"], pipe.engine.model_config.shape.vocab
+    job, vocab = read_workloads(arguments.workloads)["single"], pipe.engine.model_config.shape.vocab
     alone = time_job(token_runner(pipe.engine), job, vocab, arguments.runs)
     stop = threading.Event()
 
@@ -129,14 +130,14 @@ def uncovered_share(spans: Iterable[tuple[float, float]]) -> float:
     return uncovered / (reached - first)
 
 
-def _steady_job(arguments: argparse.Namespace) -> Job:
+def _steady_job(arguments: argparse.Namespace) -> Workload:
     """The prompts and sampling of `mixed`, with outputs of one length so that the batch stays full."""
-    mixed = read_jobs(arguments.workloads)["mixed"]
+    mixed = read_workloads(arguments.workloads)["mixed"]
     shortest = min(outputs for _, outputs in mixed.requests)
     return replace(mixed, requests=[[prompt, shortest] for prompt, _ in mixed.requests])
 
 
-def _run_once(pipe: Pipeline, job: Job) -> None:
+def _run_once(pipe: Pipeline, job: Workload) -> None:
     token_runner(pipe.engine)(job, fresh_prompts(job, pipe.engine.model_config.shape.vocab))
 
 

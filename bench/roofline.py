@@ -6,8 +6,8 @@ every running request's keys and values.
 
 from __future__ import annotations
 
-from bench.suite import Job
 from tmcy.backend.quantized import Fp8, Int4
+from tmcy.benchmark.workloads import Workload
 from tmcy.models.config import ModelConfig
 from tmcy.models.decoder import Decoder
 
@@ -15,9 +15,12 @@ FLOPS = 790e12  # twice that for FP8 projections
 BYTES_PER_SECOND = 3.2e12
 
 
-def roofline(config: ModelConfig, job: Job) -> float | None:
-    """None for a mixture of experts, where the weights that a step reads depend on the routing."""
-    if config.has_experts:
+def roofline(config: ModelConfig, job: Workload) -> float | None:
+    """None for a mixture of experts, where the weights that a step reads depend on the routing.
+
+    None too for a job with shared prefixes or with arrivals over time.
+    """
+    if config.has_experts or job.prefix or job.rate:
         return None
     shape, layers = config.shape, config.layers
     format = config.quantization.encoding.format if config.quantization else None

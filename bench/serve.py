@@ -15,18 +15,19 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from bench.http_client import Stream, stream_all
 from bench.results import save
-from bench.suite import SHAPES, Job, argument_parser, prepared, read_jobs
+from bench.suite import SHAPES, argument_parser, prepared
 from bench.timing import Timing, fresh_prompts, time_job, token_runner
 from bench.tokenizer import write_tokenizer
 from tmcy import Pipeline, pipeline
+from tmcy.benchmark.http_client import Server
+from tmcy.benchmark.load import Load, Request, Trace, run_load
+from tmcy.benchmark.report import figures_of
+from tmcy.benchmark.workloads import Workload, read_workloads
 from tmcy.serve import server
 from tmcy.serve.settings import ServerSettings
 
-_HEAD_START = 0.3  # seconds for the clients to receive and encode their requests, before the clock starts
+_HEAD_START = 0.3  # seconds for the clients to receive their requests, before the clock starts
 
 
 @contextmanager
@@ -44,36 +45,43 @@ def serving(pipe: Pipeline) -> Iterator[int]:
             thread.join()
 
 
-def stream_job(pool: Executor, clients: int, port: int, job: Job, vocab: int) -> tuple[float, list[Stream]]:
-    """When the requests were sent, and their streams."""
-    settings = {"model": "bench", "ignore_eos": True, **(job.sampling or {"temperature": 0})}
-    requests = zip(fresh_prompts(job, vocab), job.requests, strict=True)
-    bodies = [settings | {"prompt": prompt, "max_tokens": outputs} for prompt, (_, outputs) in requests]
+def stream_share(port: int, requests: list[Request], start: float) -> list[Trace]:
+    """One client process's part of a job. All its requests are sent at the time `start`."""
+    with Server(f"http://127.0.0.1:{port}", "bench").sender() as send:
+        return run_load(send, requests, Load(), start)
+
+
+def _start_client() -> None:
+    """Imports this module in a process of the pool, and keeps it busy so that the pool starts another."""
+    time.sleep(1)
+
+
+def stream_job(pool: Executor, clients: int, port: int, job: Workload, vocab: int) -> list[Trace]:
+    requests = list(map(Request, fresh_prompts(job, vocab), job.configs()))
     start = time.monotonic() + _HEAD_START
-    shares = [pool.submit(stream_all, port, bodies[client::clients], start) for client in range(clients)]
-    streams = [stream for share in shares for stream in share.result(timeout=600)]
-    if (generated := sum(stream.tokens for stream in streams)) != job.output_tokens:
+    shares = [pool.submit(stream_share, port, requests[client::clients], start) for client in range(clients)]
+    traces = [trace for share in shares for trace in share.result(timeout=600)]
+    for trace in traces:
+        if trace.error:
+            raise RuntimeError(f"a request failed: {trace.error}")
+    if (generated := sum(trace.output_tokens for trace in traces)) != job.output_tokens:
         raise RuntimeError(f"the job asked for {job.output_tokens} tokens and got {generated}")
-    return start, streams
+    return traces
 
 
-def summarise(library: Timing, runs: list[tuple[float, list[Stream]]], job: Job) -> dict[str, Any]:
-    http = Timing([max(stream.arrivals[-1] for stream in streams) - start for start, streams in runs])
-    firsts = [stream.arrivals[0] - start for start, streams in runs for stream in streams]
-    gaps = np.concatenate([np.diff(stream.arrivals) for _, streams in runs for stream in streams])
+def summarise(library: Timing, runs: list[list[Trace]], job: Workload) -> dict[str, Any]:
+    http = Timing([figures_of(traces)["seconds"] for traces in runs])
+    every = [trace for traces in runs for trace in traces]
+    latencies = figures_of(every)
     return {
         "library": library.record() | {"tokens_per_second": round(job.output_tokens / library.seconds)},
         "http": http.record() | {"tokens_per_second": round(job.output_tokens / http.seconds)},
         "share_of_library": round(library.seconds / http.seconds, 3),
-        "first_token_ms": _percentiles(np.array(firsts)),
-        "between_events_ms": _percentiles(gaps),
+        "first_token_ms": {rank: latencies[f"first_{rank}"] for rank in ("p50", "p99")},
+        "between_events_ms": {rank: latencies.get(f"gap_{rank}") for rank in ("p50", "p99")},
         # Above 1, the server fell behind the engine and sent several tokens in one event.
-        "tokens_per_event": round(job.output_tokens * len(runs) / (len(gaps) + len(firsts)), 2),
+        "tokens_per_event": round(job.output_tokens * len(runs) / sum(len(trace.pieces) for trace in every), 2),
     }
-
-
-def _percentiles(seconds: np.ndarray) -> dict[str, float]:
-    return {f"p{rank}": round(1000 * float(np.percentile(seconds, rank)), 2) for rank in (50, 99) if len(seconds)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -82,14 +90,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--job", default="mixed")
     parser.add_argument("--clients", type=int, default=4, help="processes that share the requests")
     arguments = parser.parse_args(argv)
-    jobs, clients, runs = read_jobs(arguments.workloads), arguments.clients, arguments.runs or 1
+    jobs, clients, runs = read_workloads(arguments.workloads), arguments.clients, arguments.runs or 1
     if arguments.job not in jobs:
         parser.error(f"--job must be one of {', '.join(jobs)}")
     job = jobs[arguments.job]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(clients, spawn) as pool, prepared(arguments.model, arguments) as model:
         for _ in range(clients):
-            pool.submit(stream_all, 0, [], time.monotonic() + 1)  # starts the processes while the model loads
+            pool.submit(_start_client)  # starts the processes while the model loads
         if arguments.model in SHAPES:
             write_tokenizer(model.directory)
         with pipeline(model.directory, model.settings) as pipe, serving(pipe) as port:

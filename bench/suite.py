@@ -1,20 +1,20 @@
-"""What is measured: the model shapes, the jobs, and the settings that every engine gets."""
+"""What is measured: the model shapes, and the settings that every engine gets."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
-from tmcy import GenerationConfig, TurboMind
+from tmcy import TurboMind
+from tmcy.benchmark.workloads import STANDARD_WORKLOADS
 from tmcy.checkpoint import locate
 
 HERE = Path(__file__).parent
@@ -30,33 +30,6 @@ SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Job:
-    """Requests that are submitted together, as (prompt length, output length)."""
-
-    requests: list[list[int]]
-    sampling: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def output_tokens(self) -> int:
-        return sum(outputs for _, outputs in self.requests)
-
-    def warm_up(self) -> Job:
-        """The start of the job: up to 64 requests, or one if they are very long, for four tokens each."""
-        count = 1 if self.requests[0][0] > SETTINGS["max_prefill_token_num"] else 64
-        return replace(self, requests=[[prompt, min(outputs, 4)] for prompt, outputs in self.requests[:count]])
-
-    def prompts(self, rng: np.random.Generator, vocab: int) -> list[list[int]]:
-        """Fresh random prompts, away from the special tokens at either end of a vocabulary."""
-        low, high = (1000, 30000) if vocab > 30000 else (0, vocab)
-        return [rng.integers(low, high, length).tolist() for length, _ in self.requests]
-
-    def configs(self, **options: Any) -> Iterator[GenerationConfig]:
-        sampling = {**self.sampling, "do_sample": True} if self.sampling else {}
-        for _, outputs in self.requests:
-            yield GenerationConfig(max_new_tokens=outputs, ignore_eos=True, **sampling, **options)
-
-
-@dataclass(frozen=True)
 class Model:
     """A directory to load, and how."""
 
@@ -68,12 +41,8 @@ class Model:
         return TurboMind.from_pretrained(self.directory, self.settings | changes)
 
 
-def read_jobs(path: Path = HERE / "workloads.json") -> dict[str, Job]:
-    return {name: Job(**job) for name, job in json.loads(path.read_text()).items()}
-
-
 def recorded(name: str) -> dict[str, Any]:
-    """ "peers" or "targets": seconds on one H100, by shape and job."""
+    """ "peers" or "targets": on one H100, by shape and job. Seconds, or for `online` milliseconds by name."""
     return json.loads((HERE / f"{name}.json").read_text())
 
 
@@ -82,7 +51,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--runs", type=_count, help="timed runs of each job (default: up to 5, until 4 s have passed)")
-    parser.add_argument("--workloads", type=Path, default=HERE / "workloads.json", help="a file of other jobs")
+    parser.add_argument("--workloads", type=Path, default=STANDARD_WORKLOADS, help="a file of other jobs")
     parser.add_argument("--engine", type=json.loads, default={}, metavar="JSON", help="changes to the engine's config")
     parser.add_argument("--commit", help="the commit to record (default: git's HEAD)")
     parser.add_argument("--out", type=Path, default=HERE / "results", help="the folder for results")
@@ -93,14 +62,25 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def prepared(name: str, arguments: argparse.Namespace) -> Iterator[Model]:
     """One of `SHAPES` with random weights; any other name is a directory or a hub id."""
     settings = SETTINGS | {"device": arguments.device} | arguments.engine
-    kv_bits, quantization = settings.get("quant_policy"), settings.get("quantization")
-    variant = (f"+{quantization}" if quantization else "") + (f"+kv{kv_bits}" if kv_bits else "")
+    variant = _variant(settings)
     if name not in SHAPES:
         yield Model(Path(name).name + variant, locate(name), settings)
         return
     with TemporaryDirectory(prefix="tmcy-bench-") as directory:
         shutil.copy(SHAPES[name], Path(directory, "config.json"))
         yield Model(name + variant, Path(directory), settings | {"load_format": "random"})
+
+
+def _variant(settings: dict[str, Any]) -> str:
+    """What follows the model's name in results, targets and peers' times, such as "+kv8"."""
+    parts = [
+        settings.get("quantization"),
+        settings.get("quant_policy") and f"kv{settings['quant_policy']}",
+        (settings.get("speculative_config") or {}).get("method"),
+        settings.get("deterministic") and "deterministic",
+        os.environ.get("TMCY_PORTABLE") == "1" and "portable",
+    ]
+    return "".join(f"+{part}" for part in parts if part)
 
 
 def _count(text: str) -> int:

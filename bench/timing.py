@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from bench.suite import Job
 from tmcy import Status, TurboMind
+from tmcy.benchmark.workloads import Workload
 
-Runner = Callable[[Job, list[list[int]]], int]
+Runner = Callable[[Workload, list[list[int]]], int]
 """Runs a job on these prompts, and returns the number of tokens that it generated."""
 
 _rng = np.random.default_rng(0)  # shared, so that no two runs in a process have the same prompts
@@ -31,14 +31,14 @@ class Timing:
         return {"seconds": round(self.seconds, 5), "runs": [round(run, 5) for run in self.runs]}
 
 
-def fresh_prompts(job: Job, vocab: int) -> list[list[int]]:
+def fresh_prompts(job: Workload, vocab: int) -> list[list[int]]:
     return job.prompts(_rng, vocab)
 
 
 def token_runner(engine: TurboMind, **options: Any) -> Runner:
     """Runs jobs through the token-id API, with `options` added to each request's config."""
 
-    def run(job: Job, prompts: list[list[int]]) -> int:
+    def run(job: Workload, prompts: list[list[int]]) -> int:
         requests = zip(prompts, job.configs(**options), strict=True)
         outputs = [engine.create_request().forward(prompt, config) for prompt, config in requests]
         for output in outputs:
@@ -49,7 +49,7 @@ def token_runner(engine: TurboMind, **options: Any) -> Runner:
     return run
 
 
-def time_job(run: Runner, job: Job, vocab: int, runs: int | None) -> Timing:
+def time_job(run: Runner, job: Workload, vocab: int, runs: int | None) -> Timing:
     """Warm up, then time `runs` runs; by default up to five, until four seconds have passed."""
     warm_up = job.warm_up()
     run(warm_up, fresh_prompts(warm_up, vocab))

@@ -16,6 +16,7 @@ from tests.support.checkpoints import tiny_config
 from tests.support.oracle import log_softmax
 from tests.support.quantized import awq, block_fp8
 from tmcy.backend.select import open_device
+from tmcy.benchmark.workloads import read_workloads
 from tmcy.models.config import read_config
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -25,6 +26,8 @@ JOBS = {
     "prefill": {"requests": [[192, 1]]},
     "long": {"requests": [[4000, 1]]},
     "mixed": {"sampling": {"temperature": 0.7, "top_k": 40, "top_p": 0.9}, "requests": [[9, 12], [20, 10]]},
+    "rollout": {"prefix": 128, "group": 2, "requests": [[0, 3]] * 4},
+    "online": {"rate": 20, "prefix": 128, "group": 3, "requests": [[1, 9]] * 3},
 }
 
 
@@ -54,6 +57,19 @@ def test_jobs_are_timed_beside_transformers_and_results_add_up(options, tmp_path
     assert len(cells["single"]["runs"]) == 2
     assert cells["mixed"]["transformers"] > 0
     assert "needs a context of 4001" in capsys.readouterr().out
+
+
+def test_the_serving_jobs_have_the_prefix_cache_and_online_gives_latencies(options, tmp_path, capsys):
+    run.main([*options, "tiny", "--jobs", "online", "rollout", "single"])
+    cells = figures(tmp_path / "tiny.json")
+    assert cells.keys() == {"single", "rollout", "online"} and len(cells["rollout"]["runs"]) == 2
+    assert cells["online"]["cached_percent"] > 0 and cells["online"]["first_p99"] > 0
+    assert "per_token_p50" in capsys.readouterr().out
+
+
+def test_every_target_and_peer_time_names_a_shape_and_a_job():
+    for model, cells in [*suite.recorded("targets").items(), *suite.recorded("peers").items()]:
+        assert model.partition("+")[0] in suite.SHAPES and cells.keys() <= read_workloads().keys()
 
 
 def test_a_model_of_your_own_is_timed(options, tmp_path, tiny):
@@ -109,9 +125,9 @@ def test_idle_time_is_what_no_kernel_covers():
 @pytest.mark.parametrize("shape", [*suite.DENSE_SHAPES, "llama-3.1-8b-awq", "llama-3.1-8b-fp8"])
 def test_the_roofline_agrees_with_the_recorded_one(shape, tmp_path):
     shutil.copy(suite.SHAPES[shape], tmp_path / "config.json")
-    for name, job in suite.read_jobs().items():
-        expected = suite.recorded("peers")[shape][name]["roofline"]
-        assert roofline(read_config(tmp_path), job) == pytest.approx(expected, rel=0.005), name
+    for name, job in read_workloads().items():
+        expected = suite.recorded("peers")[shape].get(name, {}).get("roofline")
+        assert roofline(read_config(tmp_path), job) == (expected and pytest.approx(expected, rel=0.005)), name
 
 
 def test_the_made_up_tokenizer_fills_the_vocabulary_and_round_trips(tmp_path):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from bench import serve
-from bench.http_client import Stream
-from bench.suite import Job
 from bench.timing import Timing
+from tmcy.benchmark.load import Trace
+from tmcy.benchmark.workloads import Workload
 
 
 def test_a_job_is_streamed_to_other_processes_and_recorded(tiny_chat, tmp_path):
@@ -19,8 +19,8 @@ def test_a_job_is_streamed_to_other_processes_and_recorded(tiny_chat, tmp_path):
 
 
 def test_the_figures_follow_from_the_arrival_times():
-    streams = [Stream([10.1, 10.2, 10.4], 4), Stream([10.3, 12.0], 6)]
-    figures = serve.summarise(Timing([1.8]), [(10.0, streams)], Job([[1, 4], [1, 6]]))
+    traces = [Trace(10, [10.1, 10.2, 10.4], 1, 1, 0, 4), Trace(10, [10.3, 12.0], 1, 1, 0, 6)]
+    figures = serve.summarise(Timing([1.8]), [traces], Workload([[1, 4], [1, 6]]))
     assert (figures["share_of_library"], figures["http"]["tokens_per_second"], figures["tokens_per_event"]) == (
         0.9,
         5,
