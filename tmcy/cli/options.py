@@ -66,6 +66,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
     group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
     group.add_argument("--disable-metrics", dest="enable_metrics", action="store_false", default=None)
+    group.add_argument("--enable-metrics", action="store_true", default=None, help=argparse.SUPPRESS)
     group.add_argument("--backend", choices=["turbomind"], help=argparse.SUPPRESS)
     group.add_argument("--chat-template", metavar="FILE", help="a Jinja template, or ChatTemplateConfig as .json")
     group.add_argument("--system", metavar="TEXT", help="the system message of a conversation that has none")
@@ -79,7 +80,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("generation", "Greedy, unless a temperature, top-k, top-p or min-p is given.")
     group.add_argument("--gen-config", metavar="FILE", help="GenerationConfig's fields as JSON; flags override it")
-    group.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
+    group.add_argument("--max-new-tokens", "--max-tokens", type=int, metavar="N", help="default: 512")
     _add_flags(group, _SAMPLING_FLAGS)
     group.add_argument("--repetition-penalty", type=float, metavar="X")
     group.add_argument("--seed", dest="random_seed", type=int, metavar="N")

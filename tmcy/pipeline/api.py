@@ -114,7 +114,7 @@ class Pipeline:
         with closing(self.batch(jobs, stream=False).responses()) as responses:
             return _in_order(_with_progress(responses, prompts, gen_config) if use_tqdm else responses, prompts)
 
-    __call__ = infer
+    __call__ = batch_infer = infer
 
     def stream_infer(
         self,
@@ -147,6 +147,8 @@ class Pipeline:
         stream = self.async_stream_infer(prompts, gen_config, do_preprocess, stream_response=False, **variables)
         async with aclosing(stream):
             return _in_order([response async for response in stream], prompts)
+
+    async_batch_infer = async_infer
 
     def async_stream_infer(
         self,

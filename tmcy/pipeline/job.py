@@ -111,8 +111,7 @@ class JobMaker:
 
     def _wrapped(self, prompt: Any, templated: bool) -> str | list[Any]:
         prompt = one_prompt(prompt)
-        wraps = isinstance(prompt, str) and templated and self._template.wraps_text
-        return [{"role": "user", "content": prompt}] if wraps else prompt
+        return self._template.wrap(prompt) if isinstance(prompt, str) and templated else prompt
 
     def _encode(
         self, prompt: str | list[Any], variables: Mapping[str, Any], special: bool | None, limit: int | None

@@ -54,5 +54,6 @@ def template_variables(given: Mapping[str, Any], template: ChatTemplate) -> dict
 
 @lru_cache(maxsize=256)  # so that it warns once
 def _warn_if_unread(name: str, *sources: str) -> None:
-    if not any(re.search(rf"\b{re.escape(name)}\b", source) for source in sources):
+    """A template in Python has an empty source, and may read anything."""
+    if all(sources) and not any(re.search(rf"\b{re.escape(name)}\b", source) for source in sources):
         logger.warning("%s has no effect: the model's chat template does not read it", name)

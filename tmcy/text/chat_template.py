@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from tmcy.core import checks
-from tmcy.core.files import read_settings
+from tmcy.core.files import parse_json, read_settings
 from tmcy.text.messages import Turn, argument_forms, plain, turns_of
+from tmcy.text.python_templates import MODELS, BaseChatTemplate
 from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 
 _MARKER_TEMPLATE = (
@@ -32,13 +34,14 @@ class ChatTemplateConfig:
     """Changes to the checkpoint's chat template, with LMDeploy's field names.
 
     Attributes:
-        model_name: A label. There are no built-in templates for it to choose from, except that
-            "base" means none at all.
+        model_name: Chooses a class that is registered in `tmcy.model.MODELS`. "base" means no template
+            at all, and any other name is only a label.
         meta_instruction: The system message of a conversation that has none.
         system, eosys, user, eoh, tool, eotool, assistant, eoa: The text before and after each role's
             turn. Giving `user` and `assistant` replaces the checkpoint's template.
         separator: Follows `eoa`.
-        capability: "completion" passes a string prompt on as it is.
+        capability: "completion" and "python" pass a string prompt on as it is. "infilling" asks Code Llama
+            for the text that belongs where the prompt says <FILL>.
         stop_words: Used by requests that give none.
         jinja: A whole template, to replace the checkpoint's.
         sanitize_control_tokens: Text in a message stays text, even if it spells a token such as
@@ -66,20 +69,39 @@ class ChatTemplateConfig:
         for name, value in vars(self).items():
             if name not in ("stop_words", "sanitize_control_tokens") and not isinstance(value, (str, type(None))):
                 raise ValueError(f"{name} must be a string, not {checks.show(value)}")
-        checks.choice("capability", self.capability, (None, "chat", "completion"))
+        checks.choice("capability", self.capability, (None, "chat", "completion", "python", "infilling"))
         others = (self.system, self.eosys, self.user, self.eoh, self.assistant, self.eoa, self.tool, self.eotool)
-        if self.markers is None and any((*others, self.separator)):
+        if self.markers is None and any((*others, self.separator)) and MODELS.get(self.model_name) is None:
             raise ValueError("a chat template made of role markers needs both `user` and `assistant`")
         if self.markers is not None and self.jinja is not None:
             raise ValueError("give a chat template either as role markers or as `jinja`, not both")
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> ChatTemplateConfig:
+        """From a file, or from the JSON text itself."""
+
         def build(values: dict[str, Any]) -> ChatTemplateConfig:
             checks.known_keys("chat template setting", values, [field.name for field in fields(cls)])
             return cls(**values)
 
+        if isinstance(path, str) and path.lstrip().startswith("{"):
+            return build(parse_json(path, "the chat template's settings"))
         return read_settings(path, build)
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        text = json.dumps(vars(self), ensure_ascii=False, indent=4)
+        if path is not None:
+            Path(path).write_text(text, "utf-8")
+        return text
+
+    def python_template(self) -> BaseChatTemplate | None:
+        """An instance of the class that `model_name` chooses, with the fields that are given here."""
+        if (registered := MODELS.get(self.model_name)) is None:
+            return None
+        if self.jinja is not None:
+            raise ValueError(f"{self.model_name!r} names a template in Python, so `jinja` cannot be given too")
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return registered(**{name: given[name] for name in given.keys() - {"model_name", "sanitize_control_tokens"}})
 
     @property
     def markers(self) -> dict[str, tuple[str, str]] | None:
@@ -109,13 +131,29 @@ class ChatTemplate:
         self.config = config = config or ChatTemplateConfig()
         self._tokenizer = tokenizer
         source = tokenizer.pretrained.chat_template
-        if config.jinja is not None:
+        self._in_python = config.python_template()
+        if self._in_python is not None:
+            source = {"default": ""}
+            self.config = config = replace(config, stop_words=self._in_python.stop_words)
+            self._sanitizes({})
+        elif config.jinja is not None:
             source = config.jinja
             self._check_syntax(source)
         elif config.markers is not None:
             source = f"{{% set markers = {json.dumps(config.markers, ensure_ascii=False)} %}}{_MARKER_TEMPLATE}"
         self.sources: dict[str, str] = source if isinstance(source, dict) else {"default": source} if source else {}
-        self.wraps_text = bool(self.sources) and config.capability != "completion" and config.model_name != "base"
+        self.wraps_text = bool(self.sources) and config.capability in (None, "chat") and config.model_name != "base"
+        if config.capability == "infilling" and config.stop_words is None:
+            ends = [text for text in tokenizer.added_ids if text.endswith("<EOT>")]
+            self.config = replace(config, stop_words=ends or ["<EOT>"])
+
+    def wrap(self, text: str) -> str | list[Turn]:
+        """What a string prompt stands for: a conversation of one turn, or text to continue."""
+        if self.config.capability != "infilling":
+            return [{"role": "user", "content": text}] if self.wraps_text else text
+        if text.count("<FILL>") != 1:
+            raise ValueError(f"a prompt for infilling needs one <FILL>, and this has {text.count('<FILL>')}")
+        return f"<PRE> {text.replace('<FILL>', ' <SUF>')} <MID>"
 
     def render(self, messages: Sequence[Any], /, **variables: Any) -> str:
         """The conversation's text, up to where the answer starts."""
@@ -134,7 +172,7 @@ class ChatTemplate:
     ) -> list[int]:
         """`encode`, but a conversation far longer than `session_len` raises PromptTooLong.
 
-        A Jinja template writes its own BOS, so by default the tokenizer adds one only to role markers.
+        A Jinja template writes its own BOS, so by default the tokenizer adds one only to the other kinds.
         """
         if session_len is not None and len(messages) > session_len:
             raise PromptTooLong(f"the conversation has {len(messages)} messages, and session_len is {session_len}")
@@ -142,7 +180,8 @@ class ChatTemplate:
         text, turns = self._render(messages, arguments)
         if session_len is not None:
             tokenizer.check_fits(text, session_len)
-        special = self.config.markers is not None if add_special_tokens is None else add_special_tokens
+        is_jinja = self.config.markers is None and self._in_python is None
+        special = not is_jinja if add_special_tokens is None else add_special_tokens
         if not self._sanitizes(variables):
             return tokenizer.encode(text, special)
         ids = self._apply(turns, arguments, tokenize=True, sanitize_control_tokens=True)
@@ -152,7 +191,12 @@ class ChatTemplate:
     def _sanitizes(self, variables: Mapping[str, Any]) -> bool:
         """A request can turn it on, and never off."""
         asked = checks.flag("sanitize_control_tokens", variables.get("sanitize_control_tokens") or False)
-        return asked or self.config.sanitize_control_tokens or self._tokenizer.pretrained.sanitize_control_tokens
+        wanted = asked or self.config.sanitize_control_tokens
+        if self._in_python is None:
+            return wanted or self._tokenizer.pretrained.sanitize_control_tokens
+        if wanted:
+            raise ValueError("sanitize_control_tokens does not work with a chat template that is a Python class")
+        return False
 
     def _arguments(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         for name in sorted(_RESERVED & variables.keys()):
@@ -172,6 +216,8 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Any], arguments: dict[str, Any]) -> tuple[str, list[Turn]]:
         """The text, and the turns in the form that the template took."""
         turns = turns_of(messages)
+        if self._in_python is not None:
+            return _run_python_template(self._in_python, turns, arguments), turns
         if self.config.meta_instruction is not None and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": self.config.meta_instruction})
         refusals = []
@@ -200,6 +246,14 @@ class ChatTemplate:
             raise
         except ValueError:  # it compiled, and wants another conversation
             pass
+
+
+def _run_python_template(template: BaseChatTemplate, turns: list[Turn], arguments: dict[str, Any]) -> str:
+    variables = {name: value for name, value in arguments.items() if name != "chat_template"}
+    try:
+        return template.messages2prompt(turns, **variables)
+    except (LookupError, TypeError, AssertionError) as error:
+        raise ValueError(f"the chat template refused the conversation: {error!r}") from error
 
 
 class _BadTemplate(ValueError):
