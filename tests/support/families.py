@@ -32,7 +32,7 @@ def _wrapped(architecture: str, model_type: str, text: dict[str, Any], vision: d
 
 def _longrope(pairs: int, original: int, kind: str = "longrope") -> dict[str, Any]:
     short, long = (np.linspace(1, most, pairs).tolist() for most in (1.5, 20))
-    scaling = {"type": kind, "short_factor": short, "long_factor": long}
+    scaling = {"type": kind, "original_max_position_embeddings": original, "short_factor": short, "long_factor": long}
     return {"rope_scaling": scaling, "original_max_position_embeddings": original}
 
 
