@@ -125,3 +125,15 @@ def test_a_line_reaches_the_template_and_gets_the_outputs_that_it_asks_for(tmcy,
     answers = [json.loads(line) for line in out.splitlines()]
     assert [each["prompt_tokens"] for each in answers] == [2, 5, 2]
     assert len(answers[2]["last_hidden_state"]) == 2 and any(answers[2]["last_hidden_state"][0])
+
+
+def test_a_lines_tool_call_comes_back_parsed(tmcy, model):
+    line = {"prompt": "a", "tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
+    flags = ["-i", "-", "--format", "jsonl", "--tool-call-parser", "hermes"]
+    record = json.loads(
+        tmcy("generate", *model, *flags, stdin=json.dumps(line | {"parallel_tool_calls": 0}).encode()).out
+    )
+    assert [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in record["tool_calls"]] == [
+        ("f", {})
+    ]
+    assert record["setup"]["tool_call_parser"] == "hermes"

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class Run:
     engine: TurbomindEngineConfig
     template: ChatTemplateConfig
     raw: bool
+    parsers: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def setup(self) -> dict[str, Any]:
@@ -55,14 +56,14 @@ class Run:
         setup |= {name: value for name, value in _changed(engine).items() if name in _MODEL_SETTINGS}
         if template := _changed(self.template):
             setup["chat_template"] = _hash(template, 4)
-        return json.loads(json.dumps(setup | ({"raw": True} if self.raw else {})))
+        return json.loads(json.dumps(setup | self.parsers | ({"raw": True} if self.raw else {})))
 
     def format_1_digest(self, item: Item, choice: int) -> str | None:
         """None if the item or the run uses something that format 1 did not have."""
         settings, template = _FORMAT_1_SETTINGS.split(), _FORMAT_1_TEMPLATE.split()
         if item.arguments or item.raw or _changed(item.config).keys() - settings:
             return None
-        if _changed(self.template).keys() - template:
+        if self.parsers or _changed(self.template).keys() - template:
             return None
         name = os.path.basename(os.path.normpath(self.model))
         run = [name, self.raw, {each: getattr(self.template, each) for each in template}]

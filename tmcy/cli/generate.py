@@ -17,6 +17,7 @@ from tmcy.cli.terminal import one_line
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Pipeline, Response
 from tmcy.pipeline.job import Job, config_of_choice
+from tmcy.text.parsing import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="JSON Lines; an unfinished file is continued")
     parser.add_argument("-n", type=int, metavar="N", help="answers for each prompt of the input")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    parser.add_argument("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: by the chat template")
+    parser.add_argument("--reasoning-parser", choices=REASONING_PARSERS, help="put reasoning in reasoning_content")
     options.add_generation_arguments(parser)
 
 
@@ -39,8 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.prompt is None) == (arguments.input is None):
         raise ValueError("give either a PROMPT or --input FILE")
     config = options.generation_config(arguments)
-    if arguments.input is None and (config.n > 1 or arguments.output or arguments.format or arguments.column):
-        raise ValueError("-n, --output, --format and --column go with --input, not with a PROMPT")
+    for_files = [config.n > 1, arguments.output, arguments.format, arguments.column, options.parsers(arguments)]
+    if arguments.input is None and any(for_files):
+        raise ValueError("-n, --output, --format, --column and the parsers go with --input, not with a PROMPT")
     with options.model_opener(arguments, one_reader=True) as opened:
         if arguments.input is not None:
             _answer_file(arguments, config, opened)
@@ -77,7 +81,8 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
     # Reading a file through once finds a bad line before the model loads. A pipe can be read only once.
     total = None if is_stream(source) else sum(1 for _ in read())
     engine, template = options.engine_config(arguments), options.chat_template_config(arguments)
-    with open_results(arguments.output, Run(arguments.model, engine, template, arguments.raw)) as results:
+    this_run = Run(arguments.model, engine, template, arguments.raw, options.parsers(arguments))
+    with open_results(arguments.output, this_run) as results:
         slots = read()
         earlier, first = results.skip_written(slots)
         if first is None and not earlier:

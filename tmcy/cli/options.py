@@ -105,7 +105,9 @@ def model_opener(arguments: argparse.Namespace, *, one_reader: bool) -> Iterator
         @cache
         def opened() -> Pipeline:
             trusted = arguments.trust_remote_code
-            return stack.enter_context(pipeline(arguments.model, config, template, trust_remote_code=trusted))
+            return stack.enter_context(
+                pipeline(arguments.model, config, template, trust_remote_code=trusted, **parsers(arguments))
+            )
 
         if config.nnodes == 1 or not opened().engine.is_dummy_node():
             yield opened
@@ -114,6 +116,10 @@ def model_opener(arguments: argparse.Namespace, *, one_reader: bool) -> Iterator
             signal.signal(number, signal.SIG_IGN)
         opened().engine.join()
     raise SystemExit(0)
+
+
+def parsers(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, "tool_call_parser", "reasoning_parser")
 
 
 def generation_config(arguments: argparse.Namespace) -> GenerationConfig:

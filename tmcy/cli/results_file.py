@@ -123,6 +123,9 @@ def _answer(response: Response) -> dict[str, Any]:
     arrays = {name: getattr(response, name) for name in ("logits", "last_hidden_state")}
     return {
         "text": response.text,
+        "content": response.content,
+        "reasoning_content": response.reasoning_content,
+        "tool_calls": response.message().get("tool_calls"),
         "finish_reason": response.finish_reason,
         "error": response.error_message,
         "prompt_tokens": response.input_token_len,

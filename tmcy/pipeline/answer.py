@@ -10,6 +10,7 @@ from tmcy.core.status import Status
 from tmcy.engine.frontend.output import RequestOutput
 from tmcy.pipeline.job import Job
 from tmcy.pipeline.response import Response, Times
+from tmcy.text.parsing import AnswerParser, Content, Message, Reasoning
 from tmcy.text.streaming import Detokenizer, StopPhrases, StopStrings
 from tmcy.text.tokenizer import Tokenizer
 from tmcy.turbomind import TurboMind
@@ -36,6 +37,8 @@ class Answer:
         self._phrases = StopPhrases(job.stop_phrases)
         self._detokenizer = Detokenizer(job.spellings, job.drops_first_space)
         self._strings = _stop_strings(job, tokenizer) if job.stop_strings else None
+        self._parser = job.plan.parser() if job.plan and job.parses else None
+        self._message = Message()  # gathers the calls
         self._taken = 0  # ids read from the engine
         self._given = 0  # ids passed on
         self._whole = Response("", 0, 0)  # gathers the pieces when they are not wanted one by one
@@ -69,6 +72,8 @@ class Answer:
         piece = Response(text, self._given, len(job.input_ids), None, ids, None, job.index, job.choice)
         if job.asked.logprobs is not None:
             piece.logprobs = output.logprobs_from(start)[: len(ids)]
+        if self._parser is not None:
+            self._parse(piece, self._parser, done)
         if done:
             self._conclude(piece, output)
         if self._stream:
@@ -110,6 +115,15 @@ class Answer:
             if strings.matched is not None:
                 return ids[:count], text + strings.matched_text if asked.include_stop_str_in_output else text
         return ids, text
+
+    def _parse(self, piece: Response, parser: AnswerParser, done: bool) -> None:
+        deltas = parser.push(piece.text) + (parser.finish() if done else [])
+        piece.content = "".join(delta.text for delta in deltas if isinstance(delta, Content))
+        piece.reasoning_content = "".join(delta.text for delta in deltas if isinstance(delta, Reasoning)) or None
+        for delta in deltas:
+            self._message.add(delta)
+        if done:
+            piece.tool_calls = self._message.tool_calls
 
     def _conclude(self, last: Response, output: RequestOutput) -> None:
         job = self._job

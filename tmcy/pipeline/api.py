@@ -17,12 +17,14 @@ from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline.answer import Answer
 from tmcy.pipeline.batch import Batch
-from tmcy.pipeline.job import Job, JobMaker
+from tmcy.pipeline.job import Job
+from tmcy.pipeline.job_maker import JobMaker
 from tmcy.pipeline.prompts import as_lists, is_one_prompt
 from tmcy.pipeline.response import Response
 from tmcy.pipeline.session import Session
-from tmcy.pipeline.variables import check_keywords, template_variables
+from tmcy.pipeline.variables import check_keywords, split_arguments
 from tmcy.text.chat_template import ChatTemplate, ChatTemplateConfig
+from tmcy.text.parsing import REASONING_PARSERS, TOOL_CALL_PARSERS, ChatFormat
 from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 from tmcy.turbomind import TurboMind
 
@@ -43,6 +45,9 @@ def pipeline(
     trust_remote_code: bool = False,
     speculative_config: None = None,
     allowed_media_domains: None = None,
+    *,
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
 ) -> Pipeline:
     """Loads a model, from a directory or the Hugging Face hub, with its tokenizer and chat template.
 
@@ -50,7 +55,11 @@ def pipeline(
         log_level: Sets the level of the "tmcy" logger. At "INFO" it records each prompt.
         max_log_len: How many characters of a prompt to record.
         trust_remote_code: Allows a tokenizer that is Python code from the checkpoint.
+        tool_call_parser: The name of the model's format of tool calls. By default its chat template shows it.
+        reasoning_parser: "auto", or the name of a format. It puts reasoning in `reasoning_content`.
     """
+    checks.choice("tool_call_parser", tool_call_parser, (None, *TOOL_CALL_PARSERS))
+    checks.choice("reasoning_parser", reasoning_parser, (None, *REASONING_PARSERS))
     if speculative_config is not None:
         raise ValueError("speculative_config is not implemented")
     if allowed_media_domains is not None:
@@ -63,7 +72,7 @@ def pipeline(
     with ThreadPoolExecutor(1, "tokenizer") as pool, ExitStack() as on_failure:
         loading = pool.submit(_load_text, directory, chat_template_config, trust_remote_code)
         engine = on_failure.enter_context(TurboMind.from_pretrained(directory, config))
-        pipe = Pipeline(engine, *loading.result(), max_log_len=max_log_len)
+        pipe = Pipeline(engine, *loading.result(), max_log_len, tool_call_parser, reasoning_parser)
         on_failure.pop_all()
     return pipe
 
@@ -83,14 +92,22 @@ class Pipeline:
     be served gets a response with `finish_reason` "error", and the others go on.
 
     Keyword arguments that a method does not name go to the chat template: `tools`, `enable_thinking`.
+    `tool_choice` and `parallel_tool_calls` are as in OpenAI's API.
     """
 
     def __init__(
-        self, engine: TurboMind, tokenizer: Tokenizer, chat_template: ChatTemplate, max_log_len: int | None = None
+        self,
+        engine: TurboMind,
+        tokenizer: Tokenizer,
+        chat_template: ChatTemplate,
+        max_log_len: int | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
+        self.chat_format = ChatFormat(chat_template, tokenizer, engine.eos_ids, tool_call_parser, reasoning_parser)
         self.job_maker = JobMaker(tokenizer, chat_template, engine.eos_ids, engine.session_len)
         self._process = os.getpid()
         self._max_log_len = max_log_len
@@ -211,10 +228,12 @@ class Pipeline:
         if logger.isEnabledFor(logging.INFO):
             logger.info("prompt %d: %s", index, repr(prompt)[: self._max_log_len])
         try:
-            job = self.job_maker.make(prompt, config, templated, template_variables(arguments, self.chat_template))
+            variables, use = split_arguments(arguments, self.chat_template, self.chat_format)
+            job = self.job_maker.make(prompt, config, templated, variables, chat_format=self.chat_format, tool_use=use)
         except ValueError as error:
             return _refusals(index, config, error)
         job.index, job.session = index, session
+        job.parses = job.plan is not None and not job.plan.syntax.is_plain
         return job.choices()
 
     def batch(self, jobs: Iterable[Job | Response], stream: bool) -> Batch:
@@ -250,7 +269,7 @@ class Pipeline:
                 if whole.extend(piece).finish_reason is not None:
                     session.response = whole
                 if piece.finish_reason not in (None, "error"):
-                    session.messages = [*messages, {"role": "assistant", "content": whole.text}]
+                    session.messages = [*messages, whole.message()]
                     session.history.append((prompt, whole.text))
                 yield piece
 

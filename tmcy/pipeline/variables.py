@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from tmcy.core import checks
 from tmcy.core.generation_config import FIELD_NAMES
 from tmcy.text.chat_template import ChatTemplate
+from tmcy.text.messages import plain
+from tmcy.text.parsing import ChatFormat, ToolUse
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +42,25 @@ def check_keywords(given: Mapping[str, Any]) -> None:
         raise TypeError(f"{name} {_MISPLACED[name]}")
 
 
-def template_variables(given: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
-    """`given`, with `chat_template_kwargs` merged in.
+def split_arguments(
+    given: Mapping[str, Any], template: ChatTemplate, chat_format: ChatFormat
+) -> tuple[dict[str, Any], ToolUse | None]:
+    """The template's variables, with `chat_template_kwargs` merged in, and how tools may be used.
 
-    One that the template does not read gets only a warning, since programs pass `enable_thinking` to every model.
+    A variable that the template does not read gets only a warning: programs pass `enable_thinking` to every model.
     """
     variables = dict(given)
     variables = {**(variables.pop("chat_template_kwargs", None) or {}), **variables}
+    choice, parallel = variables.pop("tool_choice", None), variables.pop("parallel_tool_calls", None)
+    tools = variables.get("tools")
+    if not isinstance(tools, (list, tuple, type(None))):
+        raise ValueError(f"tools must be a list, not {checks.show(tools)}")
+    # Unless a choice is given, the tools of a model with no known format of calls are only rendered.
+    use = ToolUse(plain(tools), choice, parallel) if choice or (tools and chat_format.tool_call_parser) else None
     for name, value in variables.items():
-        if value is not None and name not in _READ_BY_TRANSFORMERS:
+        if value is not None and name not in _READ_BY_TRANSFORMERS and not (name == "tools" and use):
             _warn_if_unread(name, *template.sources.values())
-    return variables
+    return variables, use
 
 
 @lru_cache(maxsize=256)  # so that it warns once
