@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from tmcy.core import checks
@@ -68,9 +68,14 @@ def text_without(words: Iterable[str], added_ids: Iterable[int]) -> dict[str, st
 
     Text in a grammar never matches the tokenizer's added tokens, so those to allow are given by id.
     """
-    ids = ",".join(map(str, sorted(added_ids)))
-    start = f"TEXT? (<[{ids}]> TEXT?)*" if ids else "TEXT?"
+    start = f"TEXT? ({token_set(ids)} TEXT?)*" if (ids := set(added_ids)) else "TEXT?"
     return {"type": "grammar", "grammar": f"start: {start}\nTEXT: /(?s:.+)/ & ~/(?s:.*){any_of(words)}(?s:.*)/"}
+
+
+def token_set(ids: Set[int]) -> str:
+    """Lark for any one of these tokens."""
+    firsts, lasts = sorted(i for i in ids if i - 1 not in ids), sorted(i for i in ids if i + 1 not in ids)
+    return "<[" + ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)) + "]>"
 
 
 def any_of(words: Iterable[str]) -> str:

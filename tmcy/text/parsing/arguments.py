@@ -69,7 +69,7 @@ class ValueReader:
         yield from self._reader.space()
         quoted: list[str] = []
         if (yield from self._string(quoted.append)):
-            return json.loads("".join(quoted))
+            return json.loads("".join(quoted)).encode(errors="replace").decode()  # without lone surrogates
         if bare := (yield from self._reader.run(_BARE_KEY)).strip():
             return bare
         raise Malformed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from tmcy.text.parsing.formats import (
     REASONING_FORMATS,
     REASONING_PARSERS,
     TOOL_CALL_PARSERS,
+    CallFormat,
     Opening,
     ReasoningFormat,
 )
@@ -126,10 +127,10 @@ class ChatFormat:
         is_guided = bool(use.allowed) and (must_guide or answer is not None)
         variants = (self._habits.variants or (BARE_JSON,)) if use.allowed else ()
         syntax = Syntax(tags, self._opening(input_ids), splits, variants, use.allowed, use.parallel, is_guided)
-        shown = self._special_ids_in(syntax)
+        shown = self._shown_ids(self._markup(variants))
         if is_guided or (answer and (self.reasoning_parser or syntax.opening is Opening.THINKING)):
             parallel = use.parallel and not self._habits.renders_one_call
-            lark = Lark(self._grammar_tokens, (self._visible_grammar_ids | shown) - self._eos_ids)
+            lark = Lark(self._markup_tokens, (self._visible_grammar_ids | shown) - self._eos_ids)
             grammar = AnswerGrammar(lark, syntax, bool(self.reasoning_parser), use.is_forced, parallel, answer)
             try:
                 response_format = grammar.response_format()
@@ -157,9 +158,18 @@ class ChatFormat:
     def _visible_grammar_ids(self) -> frozenset[int]:
         return frozenset(self._grammar_tokens.values()) - frozenset(self._tokenizer.special_ids.values())
 
-    def _special_ids_in(self, syntax: Syntax) -> frozenset[int]:
-        markup = "\n".join(_strings((astuple(syntax.reasoning), *(astuple(call) for call in syntax.calls))))
-        return frozenset(self._tokenizer.special_ids[text] for text in self._tokenizer.special_tokens_in(markup))
+    @cached_property
+    def _markup_tokens(self) -> dict[str, int]:
+        markup = self._markup(self._habits.variants)
+        return {text: token for text, token in self._grammar_tokens.items() if text and text in markup}
+
+    def _markup(self, calls: Sequence[CallFormat]) -> str:
+        """Every string of the reasoning format and of these call formats."""
+        return "\n".join(_strings((self._tags, *calls)))
+
+    def _shown_ids(self, markup: str) -> frozenset[int]:
+        special = self._tokenizer.special_ids
+        return frozenset(token for text, token in self._markup_tokens.items() if text in special and text in markup)
 
     def _opening(self, input_ids: Sequence[int]) -> Opening:
         tags = self._tags
@@ -188,6 +198,6 @@ def _named(names: Mapping[str, str], name: str | None) -> str | None:
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, tuple):
-        for item in value:
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for item in value if isinstance(value, tuple) else vars(value).values():
             yield from _strings(item)

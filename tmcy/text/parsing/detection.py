@@ -120,9 +120,9 @@ def _shows(source: str, evidence: Collection[str]) -> bool:
 def _reasoning_format(source: str, calls: str | None) -> str | None:
     """A template may show only one of the two tags: it opens the reasoning, or cuts it from earlier turns."""
     for name, tags in REASONING_FORMATS.items():
-        if tags.channels:
+        if tags.channels or tags.wrappers:
             if name == calls:
                 return name
-        elif _shows(source, (tags.open, *tags.wrappers)) or _shows(source, (tags.close, *tags.wrappers)):
+        elif tags.open in source or tags.close in source:
             return name
     return None

@@ -255,7 +255,7 @@ REASONING_FORMATS = {
     "granite": ReasoningFormat("<think>", "</think>", wrappers=("<response>", "</response>")),
     "think": ReasoningFormat("<think>", "</think>"),
 }
-"""A format with channels goes with the call format of the same name."""
+"""A format with channels or wrappers goes with the call format of the same name."""
 
 
 def _with_aliases(names: dict[str, object], aliases: dict[str, str]) -> dict[str, str]:

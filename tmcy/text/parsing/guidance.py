@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tmcy.text.grammar.response_format import any_of, composite
-from tmcy.text.parsing.formats import CallFormat, Members, Opening, pieces
+from tmcy.text.grammar.response_format import MAX_CHARACTERS, any_of, composite, token_set
+from tmcy.text.parsing.formats import BARE_JSON, CallFormat, Members, Opening, pieces
 from tmcy.text.parsing.parser import Syntax
 from tmcy.text.parsing.tools import ANNOTATIONS, Schema, Text, Tool
 
@@ -31,8 +31,8 @@ class Lark:
     """A grammar that is being written. Each method returns an expression for use in a rule.
 
     Args:
-        tokens: The added tokens that text in a grammar cannot match, by their spelling.
-        in_text: The ids among them that free text may contain.
+        tokens: The tokens of the markup that text in a grammar cannot match, by their spelling.
+        in_text: The ids of all such tokens that free text may contain.
     """
 
     def __init__(self, tokens: Mapping[str, int], in_text: Iterable[int]) -> None:
@@ -40,6 +40,7 @@ class Lark:
         self._splitter = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
         self._rules: dict[tuple[str, str], str] = {}
         self._parts: dict[str, tuple[str, dict[str, Any]]] = {}
+        self._size = 0
 
     def response_format(self, start: str) -> dict[str, Any]:
         rules = [f"{name}{options}: {body}" for (options, body), name in self._rules.items()]
@@ -53,7 +54,12 @@ class Lark:
         """Another grammar, inside this one."""
         part = {"response_format": response_format, "owner": owner, **options}
         identity = json.dumps([response_format, options], default=str)
-        return "@" + self._parts.setdefault(identity, (f"part{len(self._parts)}", part))[0]
+        if identity not in self._parts:
+            self._parts[identity] = f"part{len(self._parts)}", part
+        self._size += len(identity)
+        if self._size > MAX_CHARACTERS:
+            raise ValueError(f"with {owner}, the grammar passes its limit of {MAX_CHARACTERS:,} characters")
+        return "@" + self._parts[identity][0]
 
     def fixed(self, pattern: str, **values: str) -> str:
         """The text of a pattern, with these values for its placeholders."""
@@ -96,8 +102,7 @@ class Lark:
 
     def _ids(self, banned: list[str]) -> str:
         taken = {self._tokens[text] for marker in banned for text in self._splitter.findall(marker)}
-        ids = sorted(self._in_text - taken)
-        return self.rule(f"<[{','.join(map(str, ids))}]>") if ids else ""
+        return self.rule(token_set(ids)) if (ids := self._in_text - taken) else ""
 
 
 def _literal(text: str) -> str:
@@ -130,14 +135,13 @@ class AnswerGrammar:
 
     def response_format(self) -> dict[str, Any]:
         lark, tags, opening = self._lark, self._syntax.reasoning, self._syntax.opening
-        thought = lark.text_through(tags.close)
-        if self._channels:
-            thought += f" {lark.fixed(self._channels.start)}"
+        if channels := self._channels:
             rest, opener = self._messages(), lark.fixed(tags.open)
-            after_thought = f"{thought} {rest}"
+            thought = lark.text_through(tags.close, [channels.start, *channels.ends])
+            after_thought = f"{thought} {lark.fixed(channels.start)} {rest}"
         else:
             rest, opener = self._body(), lark.fixed("{}" + tags.open)
-            after_thought = f"{thought} {lark.fixed('{}')} {rest}"
+            after_thought = f"{lark.text_through(tags.close)} {lark.fixed('{}')} {rest}"
         if opening is Opening.THINKING:
             return lark.response_format(after_thought)
         if opening is Opening.FRESH and self._may_reason:
@@ -172,9 +176,8 @@ class AnswerGrammar:
         if self._answer:
             answer = lark.part(self._answer, "response_format")
         else:
-            answer = lark.text(
-                [channels.start, channels.body, *channels.ends, *filter(None, (c.opener for c in syntax.calls))]
-            )
+            openers = [call.opener for call in syntax.calls if call.opener]
+            answer = lark.text([channels.start, channels.body, *channels.ends, *openers])
         if syntax.opening is Opening.ANSWERING and not self._is_forced:
             return answer
         alternatives = [] if self._is_forced else [f"{lark.fixed(channels.answer)} {answer}"]
@@ -251,6 +254,15 @@ class AnswerGrammar:
         return lark.rule(f"{as_text} {lark.fixed(members.quote)} {lark.rule(*values)}", *nulls)
 
 
+def call_schema(parameters_by_name: Mapping[str, Schema | None]) -> dict[str, Any]:
+    """The JSON schema of one bare call to any of these tools."""
+    calls = []
+    for index, (name, parameters) in enumerate(parameters_by_name.items()):
+        tool = Tool(name, {"type": "object", **(parameters or {"additionalProperties": False})}, is_strict=True)
+        calls.append(_moved(_envelope(BARE_JSON, tool, tool.schema), f"#/anyOf/{index}"))
+    return {"anyOf": calls}
+
+
 def _envelope(call: CallFormat, tool: Tool, arguments: Schema) -> Schema:
     """The schema of a call that is one JSON object."""
     required = {"name": {"const": tool.name}, call.arguments_key: {"$ref": "#/$defs/tool"}}
@@ -272,13 +284,13 @@ def _as_definition(schema: Schema) -> dict[str, Any]:
     return {"$defs": {"tool": _moved({key: value for key, value in schema.items() if key not in ("$id", "$schema")})}}
 
 
-def _moved(schema: Any) -> Any:
-    """A schema whose references still hold when the tool's schema stands at `#/$defs/tool`."""
+def _moved(schema: Any, place: str = "#/$defs/tool") -> Any:
+    """A schema whose references still hold when its root stands at `place` in another."""
     if isinstance(schema, list):
-        return [_moved(item) for item in schema]
+        return [_moved(item, place) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    moved = {key: _moved(value) for key, value in schema.items()}
+    moved = {key: _moved(value, place) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = "#/$defs/tool" + target[1:]
+        moved["$ref"] = place + target[1:]
     return moved

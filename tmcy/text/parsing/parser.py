@@ -16,9 +16,6 @@ from tmcy.text.parsing.formats import CallFormat, Channels, Opening, ReasoningFo
 from tmcy.text.parsing.reader import Malformed, Reader, Reading
 from tmcy.text.parsing.tools import Tool
 
-HELD_ARGUMENTS = 80
-"""A call is held back until it is whole, or its arguments pass this length. Until then it can still become text."""
-
 _SLICE = 4096  # bounds what going back to a call's start copies
 
 
@@ -31,6 +28,8 @@ class Syntax:
         tools: Those that may be called. Without any, calls are not looked for.
         parallel: If not, calls after the first are dropped.
         is_guided: A grammar shapes the calls.
+        held_arguments: A call is held back, and can still become text, until it is whole or its arguments
+            pass this length.
     """
 
     reasoning: ReasoningFormat
@@ -40,6 +39,7 @@ class Syntax:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
     is_guided: bool = False
+    held_arguments: float = 80
 
     @property
     def is_plain(self) -> bool:
@@ -50,8 +50,8 @@ class Syntax:
 class _Output:
     """Collects deltas, and holds back white space and calls until it is clear what they are."""
 
-    def __init__(self, new_id: Callable[[], str], parallel: bool) -> None:
-        self._new_id, self._parallel = new_id, parallel
+    def __init__(self, syntax: Syntax, new_id: Callable[[], str]) -> None:
+        self._syntax, self._new_id = syntax, new_id
         self._deltas: list[Delta] = []
         self._space: list[str] = []
         self._strips = False  # white space at the start of the next text is dropped
@@ -95,13 +95,13 @@ class _Output:
         """Holds the start of a call, or some of its arguments. Says whether it is time to release them."""
         self._held.append(part)
         self._held_size += len(part) if isinstance(part, str) else 0
-        return self._held_size > HELD_ARGUMENTS
+        return self._held_size > self._syntax.held_arguments
 
     def release(self) -> None:
         self._space.clear()
         for part in self._held:
             self.calls += isinstance(part, Tool)
-            if self.calls > 1 and not self._parallel:
+            if self.calls > 1 and not self._syntax.parallel:
                 continue
             if isinstance(part, Tool):
                 self._deltas.append(CallStart(self.calls - 1, self._new_id(), part.name))
@@ -124,7 +124,7 @@ class AnswerParser:
 
     def __init__(self, syntax: Syntax, new_id: Callable[[], str]) -> None:
         self._syntax = syntax
-        self._reader, self._output = Reader(), _Output(new_id, syntax.parallel)
+        self._reader, self._output = Reader(), _Output(syntax, new_id)
         self._content = partial(self._output.text, Content)
         self._calls = syntax.calls if syntax.tools else ()
         channels = syntax.reasoning.channels

@@ -19,6 +19,7 @@ ANNOTATIONS = frozenset(
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 64
+_MOST_CHOICES = 256  # as raw text each is a terminal of its own, and in JSON they are one
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Tool:
             return None
         listed = [_values(branch) for branch in branches]
         choices = tuple(value for values in listed for value in values if isinstance(value, str))
+        if len(choices) > _MOST_CHOICES:
+            return None
         return Text(choices if all(listed) else None, "null" in types)
 
     def _branches(self, schema: Any) -> list[Schema]:
