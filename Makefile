@@ -15,7 +15,7 @@ TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
-RUNTIME := $(wildcard tmcy/runtime/*.pyx tmcy/runtime/*.pxd)
+RUNTIME := $(shell find tmcy/runtime -name '*.pyx' -o -name '*.pxd')
 
 # cython-lint and the tests start other programs of the environment by name.
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -51,7 +51,8 @@ sanitize: $(VENV)/.test-tools
 		tests/runtime tests/engine/test_state_machine.py tests/engine/test_threads.py
 
 clean:
-	rm -rf build dist tmcy/runtime/*.so tmcy/runtime/*.cpp $(VENV)/.built
+	rm -rf build dist $(VENV)/.built
+	find tmcy/runtime \( -name '*.so' -o -name '*.cpp' \) -delete
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

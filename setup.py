@@ -19,14 +19,14 @@ else:
 
 extensions = [
     Extension(
-        f"tmcy.runtime.{source.stem}",
+        ".".join(source.with_suffix("").parts),
         [str(source)],
         language="c++",
         libraries=["dl"],
         extra_compile_args=["-std=c++17", *compile_flags],
         extra_link_args=link_flags,
     )
-    for source in sorted(Path("tmcy/runtime").glob("*.pyx"))
+    for source in sorted(Path("tmcy/runtime").rglob("*.pyx"))
 ]
 
 setup(

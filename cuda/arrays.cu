@@ -55,6 +55,21 @@ extern "C" __global__ void extremes(const __grid_constant__ ExtremesArgs args) {
     if (threadIdx.x == 0) *static_cast<longlong2*>(args.out) = {~inverted_lowest, highest};
 }
 
+struct FlagNonFiniteArgs {
+    const void* values;
+    int* out;
+    i64 count;
+    int type;
+    int item_bytes;
+};
+
+// Sets *out to 1 if a value is NaN or infinite.
+extern "C" __global__ void flag_non_finite(const __grid_constant__ FlagNonFiniteArgs args) {
+    for (i64 i = first_index(); i < args.count; i += index_stride())
+        if (!isfinite(read_as<double>(static_cast<const u8*>(args.values) + i * args.item_bytes, args.type)))
+            *args.out = 1;
+}
+
 struct FillNormalArgs {
     void* out;
     i64 count;

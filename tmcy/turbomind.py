@@ -80,10 +80,11 @@ class TurboMind:
         self._lock = threading.RLock()
         self._node: Node | None = None
         self._awaiting_engine: set[int] = set()
+        self._process = os.getpid()
         self._resources = ExitStack()
         for rank in self._ranks:
             self._resources.callback(rank.close)
-        self._finalizer = weakref.finalize(self, _release, self._resources, os.getpid())
+        self._finalizer = weakref.finalize(self, _release, self._resources, self._process)
 
     @classmethod
     def from_pretrained(
@@ -140,6 +141,7 @@ class TurboMind:
                 self._awaiting_engine.add(index)
                 return
             grammars = GrammarCompiler(self.model_dir, self.vocab_size, self.eos_ids)
+            self._resources.callback(grammars.close)
             self._node = Node(self._ranks, self.model_config, self.config, grammars, self._ffi_ctx_factory)
             self._resources.callback(self._node.close)
             if self.session_len < self._node.engines[0].limits.session_len:
@@ -153,6 +155,10 @@ class TurboMind:
     def cancel_all(self) -> None:
         """Cancel every request, queued or running. Each keeps the tokens that it has."""
         self._running("cancel_all").gateway.cancel_all()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests go on, and keep the blocks that they hold."""
+        self._leading_node("reset_prefix_cache").reset_prefix_cache()
 
     def update_weights(
         self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], *, finished: bool = True
@@ -216,6 +222,8 @@ class TurboMind:
 
         A dummy node first waits for its leading node to close.
         """
+        if os.getpid() != self._process:  # a forked child has none of the threads, and owns nothing
+            return
         if self._node is not None:
             self._node.stop_admitting()  # or an update on another thread would wait for them to finish
         with self._lock:
@@ -262,6 +270,7 @@ class TurboMind:
 
     @contextmanager
     def _lifecycle(self, call: str, index: int = 0) -> Iterator[Rank]:
+        checks.same_process(self._process, call)
         rank = self._rank(index)
         with self._lock, rank.device.activate():
             self._check_open(call)
@@ -278,6 +287,7 @@ class TurboMind:
             raise RuntimeError(f"{call} was called after close")
 
     def _running(self, call: str) -> Node:
+        checks.same_process(self._process, call)
         if self._node is None:
             raise RuntimeError(f"{call} needs create_engine first" + ", for every index" * (len(self._ranks) > 1))
         return self._node

@@ -9,6 +9,10 @@ constexpr int MAX_RULES = 2048;
 constexpr int MAX_PREFIX_TOKENS = 4096;
 constexpr int PADDING = -1;
 
+struct Row {
+    int slot, token, count, position, follows, sample, samples, logprobs_at, first_item, items;
+};
+
 struct Token {
     int slot, position, rope_length;
 };
@@ -41,9 +45,9 @@ struct Rule {
     int prefix_start, prefix_length;
 };
 
-enum Outcome { CONTINUE, STOP, LENGTH, NOT_FINITE, NOTHING_ALLOWED };
+enum Outcome { CONTINUE, STOP, LENGTH, NOT_FINITE, NOTHING_ALLOWED, DISCARDED };
 
-struct Draw {
+struct SampledToken {
     int token, outcome;
 };
 

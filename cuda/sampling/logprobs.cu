@@ -55,7 +55,7 @@ struct LogprobsArgs {
     Slots slots;
     const float* raw;
     const float* processed;
-    const Draw* draws;
+    const SampledToken* sampled;
     const float* cutoffs;
     Logprob* out;
     int vocab;
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) logprobs(const __grid_c
         settings.processed_logprobs
             ? Distribution{args.processed + row * args.processed_stride, settings.temperature, args.cutoffs[row]}
             : Distribution{args.raw + row * args.raw_stride, 1, -INF};
-    report(distribution, args.vocab, args.draws[row].token, settings.logprobs, args.out + sample.logprobs_at);
+    report(distribution, args.vocab, args.sampled[row].token, settings.logprobs, args.out + sample.logprobs_at);
 }
 
 struct ScoreArgs {

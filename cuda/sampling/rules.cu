@@ -1,4 +1,4 @@
-// A request's rules: what changes its logits before the draw, and what ends it afterwards.
+// A request's rules: what changes its logits before sampling, and what ends it afterwards.
 #include "common/threads.cuh"
 #include "sampling/slots.cuh"
 
@@ -79,25 +79,45 @@ extern "C" __global__ void __launch_bounds__(THREADS) process(const __grid_const
 
 struct CommitArgs {
     Slots slots;
-    Draw* draws;
+    SampledToken* sampled;
+    int* lengths;
+    int rows;
 };
 
-// Appends each draw to its history and tests the stop criteria. A warp owns a row.
-extern "C" __global__ void commit(const __grid_constant__ CommitArgs args) {
-    take_turn();
-    const Sample sample = args.slots.samples[blockIdx.x];
-    if (sample.slot == PADDING) return;
-    const Settings& settings = args.slots.settings[sample.slot];
-    const Draw draw = args.draws[blockIdx.x];
-
+// STOP or LENGTH if the sequence ends with this token, and otherwise CONTINUE. The whole warp takes part.
+INLINE int outcome_after(const Slots& slots, const Sample& sample, int token) {
+    const Settings& settings = slots.settings[sample.slot];
     bool stops = false;
     for (int index = threadIdx.x; index < settings.rule_count; index += 32) {
-        const Rule rule = args.slots.rule(sample, index);
-        stops |= rule.kind == STOP_AT && rule.token == draw.token && args.slots.applies(rule, sample);
+        const Rule rule = slots.rule(sample, index);
+        stops |= rule.kind == STOP_AT && rule.token == token && slots.applies(rule, sample);
     }
-    stops = __any_sync(ALL_LANES, stops);
-    if (threadIdx.x) return;
-    args.slots.history_of(sample)[sample.length] = draw.token;
-    if (draw.outcome == CONTINUE)
-        args.draws[blockIdx.x].outcome = stops ? STOP : sample.length + 1 >= settings.max_length ? LENGTH : CONTINUE;
+    return __any_sync(ALL_LANES, stops) ? STOP : sample.length + 1 >= settings.max_length ? LENGTH : CONTINUE;
+}
+
+// Appends each sequence's sampled tokens to its history, for as long as they equal the drafts that are there.
+//
+// Grid: rows. The warp of a sequence's first row goes through all of that sequence's rows.
+extern "C" __global__ void commit(const __grid_constant__ CommitArgs args) {
+    take_turn();
+    const Sample* samples = args.slots.samples;
+    const int slot = samples[blockIdx.x].slot;
+    if (slot == PADDING || blockIdx.x > 0 && samples[blockIdx.x - 1].slot == slot) return;
+
+    bool kept = true;
+    for (int row = blockIdx.x; row < args.rows && samples[row].slot == slot; ++row) {
+        const Sample sample = samples[row];
+        int* next = args.slots.history_of(sample) + sample.length;
+        const int draft = *next;
+        SampledToken result = args.sampled[row];
+        const bool valid = kept && result.outcome == CONTINUE;
+        if (valid) result.outcome = outcome_after(args.slots, sample, result.token);
+        __syncwarp();  // every lane has read what the first now writes
+        if (threadIdx.x == 0) {
+            args.sampled[row].outcome = kept ? result.outcome : DISCARDED;
+            if (kept) args.lengths[slot] = sample.length + valid;
+            if (valid) *next = result.token;
+        }
+        kept = valid && result.outcome == CONTINUE && result.token == draft;
+    }
 }

@@ -11,7 +11,7 @@ struct SampleArgs {
     Slots slots;
     const float* logits;
     int* maxima;  // [rows][chunks], from the first kernel to the second
-    Draw* draws;
+    SampledToken* sampled;
     float* cutoffs;
     int vocab;
     int stride;
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) sample(const __grid_con
         row.maxima[chunk] = args.maxima[i64(blockIdx.x) * row.chunks + chunk];
     row.open();
 
-    Draw result = {0, CONTINUE};
+    SampledToken result = {0, CONTINUE};
     if (row.top_key >= INFINITE_KEY) result.outcome = NOT_FINITE;
     else if (row.top_key == LOWEST_KEY) result.outcome = NOTHING_ALLOWED;
     else if (settings.temperature == 0) result.token = draw_greedily(row);
@@ -86,5 +86,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) sample(const __grid_con
         filter(row, settings);
         result.token = draw(row, settings, sample.length);
     }
-    if (threadIdx.x == 0) args.draws[blockIdx.x] = result, args.cutoffs[blockIdx.x] = logit_of(row.floor);
+    if (threadIdx.x == 0) args.sampled[blockIdx.x] = result, args.cutoffs[blockIdx.x] = logit_of(row.floor);
 }

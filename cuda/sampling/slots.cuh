@@ -14,7 +14,7 @@ struct Slots {
 
     INLINE Rule rule(const Sample& sample, int index) const { return rules[i64(sample.slot) * MAX_RULES + index]; }
 
-    // Whether the tokens before this draw end with the rule's prefix.
+    // Whether the tokens before this sample end with the rule's prefix.
     INLINE bool applies(const Rule& rule, const Sample& sample) const {
         if (rule.prefix_length > sample.length) return false;
         const int* tail = history_of(sample) + sample.length - rule.prefix_length;

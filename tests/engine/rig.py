@@ -52,9 +52,9 @@ def executor(engine: TurboMind, index: int = 0) -> ModelExecutor:
     return engine._node.engines[index]._executor
 
 
-def has_job(engine: TurboMind) -> bool:
+def has_task(engine: TurboMind) -> bool:
     """Whether a call on another thread waits for the step loop."""
-    return bool(engine._node.leaders[0]._jobs)
+    return bool(engine._node.leaders[0]._tasks)
 
 
 @contextmanager
@@ -64,9 +64,7 @@ def together(engine: TurboMind) -> Iterator[None]:
         queue.hold(True)
     try:
         yield
-        for preparer in (engine._node.intake._waiter, engine._node.intake._compiler):
-            preparer.submit((prepared := threading.Event()).set)
-            assert prepared.wait(DEADLINE)
+        until(lambda: not any(queue.preparing for queue in engine._node.gateway.queues))
     finally:
         for queue in engine._node.gateway.queues:
             queue.hold(False)

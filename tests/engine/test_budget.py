@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.oracle import random_ids
 from tests.support.serving import finished, generate, open_engine, submit
 from tmcy.backend.reference.device import ReferenceDevice
 from tmcy.backend.select import open_device
+from tmcy.engine.worker.limits import default_batch_size
 
 MIB = 1 << 20
 BLOCK = {"cpu": 128 << 10, "cuda": 64 << 10}
@@ -82,3 +84,16 @@ def test_device_memory_returns_on_sleep_and_is_flat_over_ten_engines(tiny, devic
         gc.collect()
         levels.append(free())
     assert max(levels[1:]) - min(levels[1:]) <= (8 * MIB if device == "cuda" else 0)  # the first loads kernels
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("NVIDIA H100 80GB HBM3", 1024),
+        ("NVIDIA GH200 480GB", 1024),
+        ("NVIDIA A100-SXM4-80GB", 384),
+        ("NVIDIA RTX A1000", 128),
+    ],
+)
+def test_the_default_batch_size_goes_by_the_cards_whole_name(name, size):
+    assert default_batch_size(SimpleNamespace(kind="cuda", name=name)) == size

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.rig import DEADLINE, executor, has_job, spied, together, until
+from tests.engine.rig import DEADLINE, executor, has_task, spied, together, until
 from tests.support.serving import generate, submit
 from tmcy import GenerationConfig, Status
 from tmcy.text.grammar import GrammarCompiler
@@ -63,7 +63,7 @@ def test_a_failure_while_an_update_waits_reaches_the_updater(watched, tiny):
             output = submit(engine, [1, 2], 100)
             spy.step(1)
             update = pool.submit(engine.update_weights, tiny.tensors)
-            until(lambda: has_job(engine))
+            until(lambda: has_task(engine))
         with pytest.raises(RuntimeError, match="fell off the bus"):
             update.result(DEADLINE)
     assert output.wait(DEADLINE) == Status.FAIL
@@ -82,7 +82,9 @@ def test_a_failure_while_capturing_is_reported_and_a_new_engine_works(tiny, devi
 def test_a_grammar_that_fails_midway_ends_its_own_request_alone(tiny_chat, device, monkeypatch, async_):
     fill, calls = GrammarCompiler.advance_and_fill, itertools.count(1)
     monkeypatch.setattr(
-        GrammarCompiler, "advance_and_fill", lambda *a: fill(*a) or ({0: "too complex"} if next(calls) == 4 else {})
+        GrammarCompiler,
+        "fill_masks",
+        lambda *a: (fill(*a[:-1]) or ({0: "too complex"} if next(calls) == 4 else {}), set()),
     )
     with spied(tiny_chat, device, async_=async_) as (engine, _):
         guided = submit(engine, [5], 20, response_format={"type": "regex", "regex": "[a-z]{200}"})

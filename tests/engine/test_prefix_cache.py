@@ -55,3 +55,16 @@ def test_under_dynamic_rope_a_stretched_prompt_shares_only_with_one_of_its_lengt
     for pair in zip(warm, cold, strict=True):
         logits = [to_numpy(output.tensors["logits"]) for output in pair]
         np.testing.assert_allclose(*logits, atol=LOGIT_TOLERANCE[device])
+
+
+def test_prefixes_are_shared_only_under_one_cache_salt(engine):
+    salts = [None, "tenant a", "tenant b", "", "tenant a", None]
+    assert [generate(engine, SHARED, 1, cache_salt=salt).metrics.cached_tokens for salt in salts] == [0] * 4 + [192] * 2
+
+
+def test_a_reset_forgets_every_prefix_and_stops_no_request(engine, tiny, device):
+    generate(engine, SHARED, 1)
+    running = submit(engine, SHARED[:40], 20)
+    engine.reset_prefix_cache()
+    assert generate(engine, SHARED, 1).metrics.cached_tokens == 0
+    tiny.assert_greedy(SHARED[:40], finished(running).token_ids, device)

@@ -58,3 +58,22 @@ def test_a_forked_child_that_exits_leaves_its_parents_engine_alone(tiny):
     """
     result = run_script(body, tiny, "cpu")
     assert (result.stdout, result.stderr) == ("FINISH\n", "")
+
+
+def test_a_forked_child_is_told_at_once_that_it_cannot_use_the_engine(tiny):
+    script = """
+        import os
+        engine = load()
+        request = engine.create_request()
+        if os.fork() == 0:
+            for call in (lambda: request.forward([1]), engine.create_request, engine.sleep, engine.cancel_all):
+                try:
+                    call()
+                except RuntimeError as error:
+                    print("forked child" in str(error), flush=True)
+            engine.close()
+            os._exit(0)
+        os.wait()
+        print(request.forward([1], GenerationConfig(max_new_tokens=2)).wait())
+    """
+    assert run_script(script, tiny, "cpu").stdout.split() == ["True"] * 4 + ["FINISH"]

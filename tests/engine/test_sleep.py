@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from tests.engine.rig import DEADLINE, assert_idle, has_job, metrics, open_on, together, until
+from tests.engine.rig import DEADLINE, assert_idle, has_task, metrics, open_on, together, until
 from tests.support.oracle import random_ids, to_numpy
 from tests.support.serving import array_module, generate, open_engine, submit
 from tmcy import Status
@@ -82,7 +82,7 @@ def test_sleeping_under_load_aborts_each_stream_and_refuses_newcomers(watched, t
         for thread in threads:
             thread.start()
         until(lambda: submit(engine, PROMPT).status == Status.INACTIVE)
-        until(lambda: has_job(engine))  # the sleeper has cancelled them, and waits for the loop
+        until(lambda: has_task(engine))  # the sleeper has cancelled them, and waits for the loop
     for thread in threads:
         thread.join(DEADLINE)
     assert [output.finish_reason for output in outputs] == ["abort"] * 8
@@ -118,3 +118,17 @@ def test_waking_without_room_says_so_and_can_be_tried_again(tiny):
         trainer.close()
         engine.wake_up(0, ["kv_cache"])  # the weights did fit
         tiny.assert_greedy(PROMPT, generate(engine, PROMPT).token_ids, "cpu")
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("change", [None, "update", "edit"])
+def test_a_wake_that_brings_back_the_checkpoint_in_place_of_an_update_says_so(engine, tiny, caplog, level, change):
+    if change == "update":
+        engine.update_weights(tiny.tensors)
+    elif change == "edit":
+        engine.get_weights(0)
+        engine.process_weights(0)
+    for _ in range(2):
+        engine.sleep(0, level)
+        engine.wake_up(0)
+    assert caplog.text.count("discarded the updated weights") == (level == 2 and change is not None)

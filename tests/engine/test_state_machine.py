@@ -12,7 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from tests.engine.rig import DEADLINE, assert_idle, has_job, metrics, spied, until
+from tests.engine.rig import DEADLINE, assert_idle, has_task, metrics, spied, until
 from tests.support.oracle import Checkpoint, random_ids
 from tmcy import GenerationConfig, RequestOutput, SessionParam, Status
 
@@ -153,7 +153,7 @@ class Engine(RuleBasedStateMachine):
         caller = threading.Thread(target=lambda: results.append(method(*arguments)))
         caller.start()
         while caller.is_alive():
-            if self.spy.is_waiting and has_job(self.engine):
+            if self.spy.is_waiting and has_task(self.engine):
                 self.spy.allow()
             caller.join(0.001)
         self.settle()

@@ -202,3 +202,11 @@ def test_decoding_runs_to_the_end_while_another_thread_keeps_the_gil(tiny, devic
             sys.setswitchinterval(interval)
         assert at_first < 2000 and at_last == [2000, 2040]
         assert metrics(engine).steady_steps >= 2039
+
+
+def test_requests_start_in_order_of_priority(tiny, device):
+    with open_engine(tiny, device, max_batch_size=1) as engine:
+        with together(engine):
+            outputs = {priority: submit(engine, [5], 2, priority=priority) for priority in (3, 0, -1, 2)}
+            outputs.pop(2).cancel()
+        assert sorted(outputs, key=lambda priority: finished(outputs[priority]).metrics.scheduled_time) == [-1, 0, 3]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.engine.rig import DEADLINE, has_job, metrics, until
+from tests.engine.rig import DEADLINE, has_task, metrics, until
 from tests.support.oracle import Checkpoint, random_ids, to_numpy
 from tests.support.serving import SMALL, array_module, finished, generate, open_engine, submit
 from tmcy import Status, TurboMind
@@ -75,7 +75,7 @@ def test_no_request_sees_two_versions(watched, tiny, other, device):
         spy.step(2)
         updater = threading.Thread(target=engine.update_weights, args=[tensors[:9]], kwargs={"finished": False})
         updater.start()
-        until(lambda: has_job(engine))
+        until(lambda: has_task(engine))
         during = submit(engine, PROMPT, 20)
     updater.join(DEADLINE)
     between = submit(engine, PROMPT, 20)

@@ -1,16 +1,20 @@
 """Grammars. The model's weights are random, so whatever form its text has comes from the masks."""
 
+import itertools
 import json
 import math
 import re
 
 import jsonschema
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.oracle import random_ids
+from tests.engine.rig import together
+from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
 from tests.support.serving import finished, generate, generate_all, open_engine, submit
 from tmcy import Status
+from tmcy.text.grammar import GrammarCompiler
 
 EOS = 2
 SCHEMA = {
@@ -110,3 +114,21 @@ def test_guided_and_free_requests_mix_under_chunking_and_preemption(tiny_chat, t
         jsonschema.validate(json.loads(text_of(output, tokenizer)), SCHEMA)
     for (prompt, _), output in zip(requests[1::2], outputs[1::2], strict=True):
         tiny_chat.assert_greedy(prompt, output.token_ids, device)
+
+
+@pytest.mark.parametrize("async_", [0, 1])
+def test_a_late_mask_delays_its_own_request_and_changes_nothing_else(tiny_chat, device, monkeypatch, async_):
+    options = {"response_format": {"type": "regex", "regex": "[a-z]{200}"}, "logprobs": 0, "output_logits": "all"}
+    fill, calls, prompt = GrammarCompiler.advance_and_fill, itertools.count(), random_ids(64)
+    with open_engine(tiny_chat, device, async_=async_) as engine:
+        on_time = generate(engine, prompt, 6, **options)
+        monkeypatch.setattr(
+            GrammarCompiler, "fill_masks", lambda *a: (fill(*a[:-1]), {0} if next(calls) % 5 < 4 else set())
+        )
+        with together(engine):
+            guided, free = submit(engine, prompt, 6, **options), submit(engine, [5], 20, ignore_eos=True)
+        assert finished(free).metrics.finish_time < finished(guided).metrics.finish_time
+    tiny_chat.assert_greedy([5], free.token_ids, device)
+    assert guided.token_ids == on_time.token_ids and len(guided.logprobs) == 6
+    logits = [to_numpy(output.tensors["logits"]) for output in (guided, on_time)]
+    np.testing.assert_allclose(*logits, atol=LOGIT_TOLERANCE[device])

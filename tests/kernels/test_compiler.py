@@ -38,7 +38,14 @@ def every_variant(target):
     """Each file with each of its formats and tile sizes, though not with every combination of them."""
     formats = cycle([KernelFormat(16), KernelFormat(4, 32), KernelFormat(8), KernelFormat(4)])
     dtypes = cycle([BF16, FP16, BF16])
-    found = [variants.ARRAYS, variants.RULES, variants.SAMPLE, variants.LOGPROBS, *attention_variants(target)]
+    found = [
+        variants.ARRAYS,
+        variants.POSITIONS,
+        variants.RULES,
+        variants.SAMPLE,
+        variants.LOGPROBS,
+        *attention_variants(target),
+    ]
     for tokens in HOPPER_BLOCK_MS if target.hopper else (*PORTABLE_BLOCK_MS, 64):
         problem = GemmProblem(tokens, 28672, 4096, next(formats))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)

@@ -3,7 +3,18 @@ import itertools
 import numpy as np
 import pytest
 
-from tmcy.backend.layouts import MAX_PREFIX_TOKENS, MAX_RULES, PADDING, RULE, SETTINGS, Outcome, RuleKind, SlotState
+from tmcy.backend.layouts import (
+    MAX_PREFIX_TOKENS,
+    MAX_RULES,
+    PADDING,
+    RULE,
+    SETTINGS,
+    Outcome,
+    Row,
+    RuleKind,
+    SlotState,
+    StepPlan,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -43,28 +54,34 @@ class Batch:
     def tail(self, row, count):
         return self.history[self.slots[row], LENGTH - count : LENGTH]
 
+    def state(self, side, lengths=None):
+        settings, rules = self.settings.view(np.int32).reshape(-1, 16), self.rules.view(np.int32)
+        lengths = np.array(lengths or [0] * self.rows, np.int32)
+        return side.put(SlotState(self.history, settings, rules.reshape(-1, MAX_RULES, 5), self.prefixes, lengths))
+
     def run(self, side, masks=None):
         """The whole of generation, with every array that it writes."""
         ops = side.device.sampling_ops(self.vocab, side.arena, max_rows=self.rows + 1)
         rows = [(0, slot, LENGTH, start) for slot, start in zip(self.slots, self.starts, strict=False)]
         samples = side.put(np.array([*rows, (0, PADDING, 0, 0)], np.int32))
-        settings, rules = self.settings.view(np.int32), self.rules.view(np.int32)
-        state = side.put(
-            SlotState(self.history, settings.reshape(-1, 16), rules.reshape(-1, MAX_RULES, 5), self.prefixes)
-        )
+        state = self.state(side)
         raw, processed = side.put_exact(self.logits), side.nans(*self.logits.shape, dtype=np.float32)
-        draws, cutoffs = side.put(np.full((self.rows + 1, 2), -7, np.int32)), side.nans(self.rows + 1, dtype=np.float32)
+        sampled, cutoffs = (
+            side.put(np.full((self.rows + 1, 2), -7, np.int32)),
+            side.nans(self.rows + 1, dtype=np.float32),
+        )
         entries = side.put(np.full((self.starts[-1] + 1, 2), -7, np.int32))
         ops.process(raw, samples, state, side.put(masks), out=processed)
-        ops.sample(processed, samples, state, draws=draws, cutoffs=cutoffs)
-        ops.logprobs(raw, processed, samples, state, draws, cutoffs, out=entries)
-        ops.commit(samples, state, draws=draws)
+        ops.sample(processed, samples, state, sampled=sampled, cutoffs=cutoffs)
+        ops.logprobs(raw, processed, samples, state, sampled, cutoffs, out=entries)
+        ops.commit(samples, state, sampled=sampled)
         logits = side.get(processed)[:-1, : self.vocab]
         return {
             "logits": logits,
             "survivors": (logits >= side.get(cutoffs)[:-1, None]).sum(1),
-            "draws": side.get(draws),
+            "sampled": side.get(sampled),
             "entries": side.get(entries),
+            "lengths": side.get(state.lengths),
             "history": side.get(state.history),
         }
 
@@ -83,7 +100,7 @@ def test_filters_and_draws(untyped_rig, vocab, ties):
     if ties:
         batch.logits = batch.logits.round()
     got, want = untyped_rig.both(batch.run)
-    np.testing.assert_array_equal(got["draws"], want["draws"])
+    np.testing.assert_array_equal(got["sampled"], want["sampled"])
     np.testing.assert_array_equal(got["history"], want["history"])
     # Probabilities are summed to about 1e-6, and in a long flat tail that can be a token or two.
     np.testing.assert_allclose(got["survivors"], want["survivors"], rtol=1e-4)
@@ -137,9 +154,9 @@ def test_outcomes(untyped_rig):
     batch.add_rule(4, RuleKind.BAN, 299)
     batch.logits[4, 299], batch.logits[5, 0], batch.logits[6] = np.nan, np.inf, -np.inf
     got, want = untyped_rig.both(batch.run)
-    np.testing.assert_array_equal(got["draws"], want["draws"])
+    np.testing.assert_array_equal(got["sampled"], want["sampled"])
     names = ["STOP", "STOP", "CONTINUE", "LENGTH", "NOT_FINITE", "NOT_FINITE", "NOTHING_ALLOWED"]
-    assert [Outcome(code).name for code in got["draws"][:-1, 1]] == names
+    assert [Outcome(code).name for code in got["sampled"][:-1, 1]] == names
 
 
 def test_scores_of_rows_beyond_two_to_the_31_elements(untyped_rig):
@@ -154,3 +171,50 @@ def test_scores_of_rows_beyond_two_to_the_31_elements(untyped_rig):
         return side.get(out[-2:])
 
     assert_same_entries(*untyped_rig.both(run))
+
+
+def test_a_sequence_keeps_its_samples_while_its_drafts_are_right(untyped_rig):
+    """Each slot has ten tokens and the drafts 1, 2, 3. Slot 3 stops at 2, and slot 4 has room for two tokens."""
+    tokens = [[1, 2, 3, 4], [1, 9, 3, 4], [9, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3, 4], [1, 0, 3, 4]]
+    batch = Batch(untyped_rig.rng, 300, [{}] * 6)
+    batch.slots = np.arange(6)
+    batch.settings["max_length"][4], batch.history[:, 10:13] = 12, [1, 2, 3]
+    batch.add_rule(3, RuleKind.STOP, 2, prefix=[1])
+    results = np.stack([np.ravel(tokens), np.zeros(24)], axis=1).astype(np.int32)
+    results[21, 1] = Outcome.NOT_FINITE
+
+    def run(side):
+        state, sampled = batch.state(side), side.put(results)
+        samples = side.put(np.array([(0, slot, 10 + index, 0) for slot in range(6) for index in range(4)], np.int32))
+        side.device.sampling_ops(300, side.arena, max_rows=24).commit(samples, state, sampled=sampled)
+        return side.get(sampled)[:, 1].reshape(6, 4), side.get(state.lengths), side.get(state.history)
+
+    got, want = untyped_rig.both(run)
+    for pair in zip(got, want, strict=True):
+        np.testing.assert_array_equal(*pair)
+    assert got[1].tolist() == [14, 12, 11, 12, 12, 11]
+    assert (got[0] != Outcome.DISCARDED).sum(1).tolist() == [4, 2, 1, 2, 2, 2]
+
+
+def test_positions_follow_the_lengths_on_the_device(untyped_rig):
+    batch = Batch(untyped_rig.rng, 300, [{"prompt_length": 400, "logprobs": 2}] * 4)
+    rows = [
+        Row(2, 0, 300, 100, follows=0, sample=0, samples=1, logprobs_at=0, first_item=0, items=0),
+        Row(0, 300, 4, 507, follows=1, sample=1, samples=4, logprobs_at=3, first_item=1, items=200),
+        Row(3, 304, 1, 450, follows=0, sample=5, samples=1, logprobs_at=15, first_item=0, items=1),
+        Row(1, 305, 130, 0, follows=0, sample=6, samples=0, logprobs_at=18, first_item=0, items=0),
+        Row(PADDING, 435, 13, 0, follows=0, sample=6, samples=2, logprobs_at=0, first_item=0, items=0),
+        Row(*[0] * 10),
+    ]
+
+    def run(side):
+        tokens, work, samples = (side.put(np.full(shape, -7, np.int32)) for shape in [(448, 3), (203, 6), (8, 4)])
+        state, plan = batch.state(side, lengths=[505, -1, -1, -1]), StepPlan(tokens, work, None, None, samples)
+        ops = side.device.sampling_ops(300, side.arena, max_rows=8)
+        ops.derive_positions(side.put(np.array(rows, np.int32)), state, samples=samples, plan=plan)
+        return [side.get(array) for array in (tokens, work, samples)]
+
+    got, want = untyped_rig.both(run)
+    for pair in zip(got, want, strict=True):
+        np.testing.assert_array_equal(*pair)
+    assert got[0][300].tolist() == [0, 504, 505] and got[2][4].tolist() == [303, 0, 508, 12]

@@ -68,6 +68,10 @@ def test_overflow_is_an_error_that_suggests_bfloat16(tiny, device):
         engine.update_weights(scaled)
         for options in {}, {"do_sample": True}:
             assert_fails(submit(engine, random_ids(9), **options), Status.FAIL, "bfloat16")
+        for options in {"prompt_logprobs": 1}, {"output_logits": "all"}, {"output_last_hidden_state": "generation"}:
+            assert_fails(submit(engine, random_ids(9), 0, **options), Status.FAIL, "bfloat16")
+        engine.update_weights(tiny.tensors)
+        assert len(generate(engine, random_ids(9), 0, prompt_logprobs=1).prompt_logprobs) == 8
     if device == "cuda":
         with open_engine(tiny, device, dtype="bfloat16") as engine:
             engine.update_weights(scaled)

@@ -52,7 +52,7 @@ def lose(engine: TurboMind, *, victim_is_dummy: bool, how: signal.Signals) -> di
     if engine.is_dummy_node() == victim_is_dummy:
         executor(engine).agree = agree_and_fall
     elif engine.device.kind == "cpu" and victim_is_dummy:  # as on a GPU, only the watchdog can end the wait
-        group = executor(engine).model.collectives._group
+        group = executor(engine).model.transformer.collectives._group
         group.all_gather = partial(group.all_gather, timeout=math.inf)
     MPI.COMM_WORLD.barrier()
     if engine.is_dummy_node():

@@ -66,7 +66,7 @@ def test_followers_keep_step_through_cancellations_sessions_and_fresh_seeds(tiny
         leader, follower = engine._node.engines
         same = ("steps", "generated_tokens", "prefix_hit_tokens", "free_blocks", "free_slots")
         until(lambda: all(leader.board.read()[name] == follower.board.read()[name] for name in same))
-        assert metrics(engine).cached_blocks == 0 and not follower._twins
+        assert metrics(engine).cached_blocks == 0 and not follower._requests
 
 
 @pytest.mark.parametrize("concurrently", [False, True])

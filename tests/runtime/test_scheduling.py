@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.runtime.toy import POISON, Toy, expected
+from tests.runtime.toy import FULL, POISON, RECURRENT, Toy, expected
 from tmcy.backend.layouts import Outcome
 from tmcy.runtime.progress import Ending
 
@@ -32,35 +32,40 @@ requests = st.fixed_dictionaries(
         ),
         "count": st.sampled_from([0, 1, 2, 30, 70]),
         "stop": st.one_of(st.none(), st.integers(0, 96)),
-        "space": st.integers(0, 1),
+        "id": st.integers(0, 1),
+        "priority": st.sampled_from([0, 0, 0, -1]),
+        "guided": st.sampled_from([False, False, True]),
         "arrives": st.integers(0, 20),
         "cancelled": st.one_of(st.none(), st.integers(0, 60)),
     }
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=250)
 @given(
     st.lists(requests, min_size=1, max_size=8),
     st.integers(5, 12),
     st.integers(1, 6),
     st.sampled_from([7, 64, 100, 700]),
     st.integers(1, 2),
-    st.sampled_from([2, 64]),
+    st.sampled_from([1, 30]),
+    st.sampled_from([(FULL,), (FULL,), (70,), (5, FULL), (64, 128), (RECURRENT, FULL), (RECURRENT, 100)]),
+    st.sampled_from([0, 1, 3, 7]),
 )
-def test_any_load_on_any_engine_draws_the_right_tokens_and_gives_everything_back(
-    load, blocks, slots, budget, phases, digest_bits
+def test_any_load_on_any_engine_samples_the_right_tokens_and_gives_everything_back(
+    load, blocks, slots, budget, phases, hash_bits, groups, drafts
 ):
-    toy = Toy(blocks=blocks, slots=slots, budget=budget, phases=phases, digest_bits=digest_bits)
+    sizes = {"blocks": blocks * len(groups), "slots": slots, "budget": budget, "phases": phases}
+    toy = Toy(**sizes, hash_bits=hash_bits, groups=groups, drafts=0 if RECURRENT in groups else drafts)
+    toy.is_right, toy.is_late = lambda position: position % 11 < 8, itertools.cycle([0, 0, 1, 1, 0, 0, 0]).__next__
     waiting, started, clock = sorted(load, key=lambda request: request["arrives"]), [], itertools.count()
 
     def tick() -> None:
         now = next(clock)
         while waiting and waiting[0]["arrives"] <= now:
             request = waiting.pop(0)
-            started.append(
-                (request, toy.submit(*map(request.get, ("prompt", "count", "stop")), space=request["space"]))
-            )
+            options = {name: request[name] for name in ("id", "priority", "guided")}
+            started.append((request, toy.submit(*map(request.get, ("prompt", "count", "stop")), **options)))
         for request, progress in started:
             if request["cancelled"] == now:
                 progress.interrupt(Ending.CANCELLED)
@@ -79,6 +84,8 @@ def test_any_load_on_any_engine_draws_the_right_tokens_and_gives_everything_back
             assert progress.ending == (Ending.STOP if request["stop"] in whole else Ending.LENGTH)
     assert (figures["active_blocks"], figures["active_seqs"], figures["free_slots"]) == (0, 0, slots)
     assert sorted(toy.signals.take(0)[1]) == list(range(len(load)))
+    toy.cache.reset()
+    assert (toy.cache.pool.cached, toy.cache.pool.tree.size) == (0, 0)
 
 
 def test_the_youngest_is_preempted_and_resumes_from_what_the_cache_kept():
@@ -115,8 +122,7 @@ def test_samples_of_one_prompt_share_it_within_one_step():
 def test_a_hit_leaves_the_last_token_and_any_wanted_position_to_compute():
     toy = Toy()
     assert [cached(toy, text(n)) for n in (192, 192, 193, 100)] == [0, 128, 192, 64]
-    toy.release = toy.tap = lambda *_: None
-    assert cached(toy, text(193), tapped_from=70, tapped_until=193) == 64
+    assert cached(toy, text(193), outputs=(70, 193)) == 64
 
 
 def test_generated_blocks_are_cached_too():
@@ -126,11 +132,11 @@ def test_generated_blocks_are_cached_too():
     assert cached(toy, text(10) + first.tokens()) == 128
 
 
-def test_equal_tokens_after_another_prefix_or_in_another_space_are_no_hit():
+def test_equal_tokens_after_another_prefix_or_under_another_salt_are_no_hit():
     toy = Toy()
     cached(toy, text(64, 1) + text(65))
     assert cached(toy, text(64, 2) + text(65)) == cached(toy, text(65)) == 0
-    assert cached(toy, text(65), space=1) == cached(toy, text(65), variant=65) == 0
+    assert cached(toy, text(65), id=1) == cached(toy, text(65), variant=65) == 0
     assert cached(toy, text(65)) == 64
 
 
@@ -143,10 +149,10 @@ def test_eviction_takes_the_least_recently_used_and_tails_first():
     assert cached(toy, text(193, 1)) == 64
 
 
-def test_a_transient_space_leaves_nothing_even_if_cancelled_while_preempted():
+def test_a_transient_salt_leaves_nothing_even_if_cancelled_while_preempted():
     toy = Toy(blocks=6, budget=512)
-    toy.submit(text(120), 60, space=1, transient=True)
-    young = toy.submit(text(250, 1), 60, space=2, transient=True)
+    toy.submit(text(120), 60, id=1, transient=True)
+    young = toy.submit(text(250, 1), 60, id=2, transient=True)
     toy.on_wait = lambda: young.metrics.preemptions and young.interrupt(Ending.CANCELLED)
     assert toy.run()["free_blocks"] == 6 and young.ending == Ending.CANCELLED
 
@@ -191,6 +197,35 @@ def test_large_mixed_steps_share_their_graphs():
             toy.submit([prompts, index, *text(1000 // prompts - 2)], 1)
         captures = toy.run()["graph_captures"]
     assert (captures, len(toy.shapes)) == (1, 4)
+
+
+def test_a_higher_priority_starts_first_and_displaces_a_lower_one():
+    toy = Toy(blocks=4, slots=2)
+    low, later = toy.submit(text(200), 50), []
+    toy.on_wait = lambda: later or later.extend(toy.submit(text(200, kind), 5, priority=-kind) for kind in (1, 2))
+    toy.run()
+    assert later[1].metrics.finish_time <= later[0].metrics.first_token_time <= low.metrics.finish_time
+    assert low.metrics.preemptions == 1 and low.tokens() == expected(text(200), 50)
+
+
+@pytest.mark.parametrize(("right", "steps", "accepted"), [(True, 11, 30), (False, 41, 0)])
+@pytest.mark.parametrize("phases", [1, 2])
+def test_the_host_learns_at_update_how_many_drafts_the_device_kept(right, steps, accepted, phases):
+    toy = Toy(drafts=3, phases=phases)
+    toy.is_right = lambda position: right
+    progress = toy.submit(text(50), 41)
+    figures = toy.run()
+    assert progress.tokens() == expected(text(50), 41)
+    assert (figures["steps"], figures["accepted_tokens"], progress.metrics.accepted_tokens) == (steps, *[accepted] * 2)
+    assert all(prefill_items == 0 for _, _, prefill_items, _ in toy.shapes[1:])
+
+
+def test_a_late_mask_delays_only_its_own_request():
+    toy = Toy()
+    toy.is_late = itertools.chain([True] * 30, itertools.repeat(False)).__next__
+    guided, plain = toy.submit(text(10), 5, guided=True), toy.submit(text(10, 1), 20)
+    assert toy.run()["steps"] == 35
+    assert plain.metrics.finish_time <= guided.metrics.first_token_time and guided.tokens() == expected(text(10), 5)
 
 
 def test_the_endings_begin_with_the_outcomes_that_kernels_write():

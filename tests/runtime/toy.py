@@ -1,12 +1,13 @@
-"""The real step loop around a toy model, whose KV cell is a hash of its whole prefix.
+"""The real step loop around a toy model, whose cache cell is a hash of its whole prefix.
 
-A wrong block table, a stale or missing cell, or a false cache hit changes a draw or fails an assertion.
+A wrong block table, a stale or missing cell, a wrong position or a false cache hit changes a token or fails
+an assertion.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -14,23 +15,30 @@ from typing import Any
 
 import numpy as np
 
-from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Outcome, SplitPolicy, StepPlan
+from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Outcome, Row, SplitPolicy
+from tmcy.core.request import CacheSalt, OutputRanges, RequestSpec
+from tmcy.core.sampling_params import PackedSamplingParams
+from tmcy.runtime.batch import Batch
 from tmcy.runtime.batch_copy import BatchCopy
-from tmcy.runtime.batch_table import BatchTable
-from tmcy.runtime.block_pool import BlockPool
+from tmcy.runtime.cache.groups import CacheGroup, RecurrentGroup, WindowGroup
+from tmcy.runtime.cache.manager import CacheManager
 from tmcy.runtime.driver import Driver
-from tmcy.runtime.phase import Phase
+from tmcy.runtime.phase import Phase, TransferSize
 from tmcy.runtime.planner import Planner
-from tmcy.runtime.prefix_index import PrefixIndex
 from tmcy.runtime.progress import Progress
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler
 from tmcy.runtime.signal_queue import SignalQueue
-from tmcy.runtime.step_loop import StepLoop
+from tmcy.runtime.step_loop import Stage, StepLoop
 
 SPLIT = SplitPolicy(items=7, min_blocks=2)
 POISON = 999
 """A sequence that has this token fails."""
+
+FULL, RECURRENT = 0, -1
+"""Kinds of cache group. Any other number is a window."""
+
+MAX_LENGTH = 4096
 
 
 def absorb(state: int, token: int) -> int:
@@ -38,26 +46,38 @@ def absorb(state: int, token: int) -> int:
 
 
 def expected(prompt: list[int], count: int, stop: int | None = None) -> list[int]:
-    state, drawn = 0, []
+    state, sampled = 0, []
     for token in prompt:
         state = absorb(state, token)
-    while len(drawn) < count and stop not in drawn:
-        drawn.append(state % 97)
-        state = absorb(state, drawn[-1])
-    return drawn
+    while len(sampled) < count and stop not in sampled:
+        sampled.append(state % 97)
+        state = absorb(state, sampled[-1])
+    return sampled
+
+
+def mirror(*shape: int) -> SimpleNamespace:
+    host, device = np.zeros(shape, np.int32), np.full(shape, -7, np.int32)
+    return SimpleNamespace(host=host, device=device, host_address=host.ctypes.data, device_address=device.ctypes.data)
 
 
 @dataclass
-class Job:
+class ToyRequest:
+    """`history` and `drafts` are the device's."""
+
     progress: Progress
+    spec: RequestSpec
     history: list[int]
-    count: int
     stop: int | None
-    options: dict[str, Any]
+    drafts: Sequence[int] = ()
 
 
 class Toy(Driver):
-    """The driver and the host of one loop. Work runs as it is queued."""
+    """The driver and the host of one loop. Work runs as it is queued.
+
+    Attributes:
+        is_right: whether the draft for a position is the token that will be sampled there.
+        is_late: whether a guided row's mask is late.
+    """
 
     def __init__(
         self,
@@ -66,29 +86,61 @@ class Toy(Driver):
         slots: int = 8,
         budget: int = 256,
         phases: int = 2,
-        digest_bits: int = 64,
+        hash_bits: int = 30,
         graph_tokens: int = 512,
+        groups: Sequence[int] = (FULL,),
+        drafts: int = 0,
     ) -> None:
-        self.queue, self.signals, self.table = RequestQueue(10_000), SignalQueue(), BatchTable(slots)
-        self.scheduler = Scheduler(self.table, BlockPool(blocks, PrefixIndex(blocks, digest_bits)), budget)
-        planner = Planner(
-            self.table, budget + slots, blocks * BLOCK_TOKENS, SPLIT.items, SPLIT.min_blocks, graph_tokens
+        self.budget, self.slots, self.groups, self.drafts = budget, slots, groups, drafts
+        samples = slots * (1 + drafts)
+        self.sampled = [mirror(samples, 2) for _ in range(phases)]
+        self.queue, self.signals = RequestQueue(10_000), SignalQueue()
+        self.batch = Batch(slots, map(self._phase, range(phases)))
+        kinds = {FULL: CacheGroup, RECURRENT: RecurrentGroup}
+        self.cache = CacheManager([kinds.get(g, partial(WindowGroup, g))() for g in groups], blocks, hash_bits)
+        self.scheduler = Scheduler(self.batch, self.cache, budget, drafts)
+        self.window = max(groups) if FULL not in groups and max(groups) > 0 else 0
+        self.planner = Planner(
+            self.batch,
+            groups=len(groups),
+            window=self.window,
+            max_tokens=budget + samples,
+            max_samples=samples,
+            max_length=MAX_LENGTH,
+            split_items=SPLIT.items,
+            split_min_blocks=SPLIT.min_blocks,
+            max_graph_tokens=graph_tokens,
         )
-        self.budget, self.slots = budget, slots
+        self.planner.bind(mirror(self.planner.nbytes // 4) for _ in range(phases))
         self.cells = np.full((blocks, BLOCK_TOKENS), -1, np.int64)
-        self.plans = np.zeros((phases, planner.capacity), np.int32)
-        self.draws = np.zeros((phases, slots, 2), np.int32)
-        self.jobs: list[Job] = []
-        self.seated: dict[int, Job] = {}
+        self.requests: list[ToyRequest] = []
+        self.in_slot: dict[int, ToyRequest] = {}
         self.graphs: list[Callable[[], None]] = []
         self.shapes: list[tuple[int, ...]] = []
         self.on_wait: Callable[[], None] = lambda: None
-        self.loop = StepLoop(self.queue, self.signals, self.scheduler, planner, [*map(self._phase, range(phases))])
+        self.is_right: Callable[[int], bool] = lambda position: True
+        self.is_late: Callable[[], bool] = lambda: False
+        self._late: list[int] = []
+        self._states: dict[int, int] = {}  # by token of the step
+        self.loop = StepLoop(self.queue, self.signals, self.scheduler, self.planner)
 
-    def submit(self, prompt: list[int], count: int, stop: int | None = None, **options: Any) -> Progress:
-        self.jobs.append(Job(Progress(len(self.jobs)), list(prompt), count, stop, options))
-        assert self.queue.push(len(self.jobs) - 1, 0)
-        return self.jobs[-1].progress
+    def submit(
+        self,
+        prompt: list[int],
+        count: int,
+        stop: int | None = None,
+        *,
+        guided: bool = False,
+        priority: int = 0,
+        outputs: tuple[int, int] | None = None,
+        **salt: Any,
+    ) -> Progress:
+        ticket, ids = len(self.requests), np.array(prompt, np.int32)
+        sampling = PackedSamplingParams(b"", b"", b"", len(ids) + count, 0, guided, guided)
+        spec = RequestSpec(ticket, ids, ids, sampling, CacheSalt(**salt), priority, (), OutputRanges(outputs))
+        self.requests.append(ToyRequest(Progress(ticket), spec, list(prompt), stop))
+        assert self.queue.push(ticket, 0, priority=priority)
+        return self.requests[-1].progress
 
     def run(self) -> dict[str, int]:
         assert self.loop.run(self, until_idle=True)
@@ -117,66 +169,121 @@ class Toy(Driver):
         self.graphs[graph]()
 
     def admit(self, phase: int) -> None:
-        for job in (self.jobs[ticket] for ticket in self.queue.take(self.table.vacancies, 0)):
-            keys = np.array(job.history, np.int32)
-            self.seated[self.table.add(job.progress, keys, max_length=len(keys) + job.count, **job.options)] = job
+        for request in (self.requests[ticket] for ticket in self.queue.take(self.batch.vacancies, 0)):
+            self.in_slot[self.batch.add(request.spec, request.progress)] = request
 
-    def capture(self, phase: int, launch: tuple) -> int:
-        self.graphs.append(partial(self.launch, phase, launch, []))
+    def capture(self, descriptor: dict) -> int:
+        self.graphs.append(partial(self.launch, descriptor, []))
         return len(self.graphs) - 1
 
-    def launch(self, phase: int, launch: tuple, chunks: list) -> None:
-        self.shapes.append(launch[:4])
-        plan = StepPlan(
-            *(view.tolist() if view.ndim > 1 else view for view in Planner.views(self.plans[phase], *launch[:4]))
-        )
-        tiles, decodes = self._check_work(plan)
-        states = {}
-        # Prefills write in order of position, then decodes: the youngest first, as none may rely on another.
-        for token, position, table, count in sorted(tiles, key=lambda tile: tile[0]) + sorted(decodes, reverse=True):
-            slot = plan.tokens[token][0]
-            history, blocks = self.seated[slot].history, plan.blocks[table:]
-            state = 0
-            for earlier in range(position):
-                state = absorb(state, history[earlier])
-                assert self.cells[blocks[earlier // BLOCK_TOKENS], earlier % BLOCK_TOKENS] == state
-            for offset, at in enumerate(range(position, position + count)):
-                assert plan.tokens[token + offset][:2] == [slot, at]
-                state = states[token + offset] = absorb(state, history[at])
-                self.cells[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = state
-        assert sorted(states) == [index for index, token in enumerate(plan.tokens) if token[0] != PADDING]
-        for row, (token, slot, length, _) in enumerate(plan.samples):
-            if slot != PADDING:
-                job, draw = self.seated[slot], states[token] % 97
-                assert length == len(job.history) == plan.tokens[token][1] + 1
-                outcome = Outcome.STOP if draw == job.stop else Outcome.CONTINUE
-                self.draws[phase, row] = draw, Outcome.NOT_FINITE if POISON in job.history else outcome
-                job.history.append(draw)
+    def constrain(self, phase: int, rows: list) -> tuple[list[int], list[int]]:
+        self._late = [row["slot"] for row in rows if self.is_late()]
+        return [], self._late
 
-    def _check_work(self, plan: StepPlan) -> tuple[list, list]:
-        tiles = [tile for tile in plan.prefill_work if tile[3]]
-        assert tiles == plan.prefill_work[: len(tiles)] and all(tile[3] <= PREFILL_TILE for tile in tiles)
-        assert tiles == sorted(tiles, key=lambda tile: -tile[1] - tile[3])
+    def write_outputs(self, phase: int, rows: list) -> None:
+        pass
+
+    def release(self, slots: list[int]) -> list[int]:
+        return []
+
+    def launch(self, descriptor: dict, rows_with_embeddings: list) -> None:
+        shape, stages = descriptor["shape"], descriptor["stages"]
+        plan = self.planner.arrays(descriptor["phase"], shape)
+        rows = [row for row in map(Row._make, plan["rows"].tolist()) if row.count or row.samples]
+        assert sum(row.count for row in rows) == shape["tokens"]
+        assert sum(row.samples for row in rows) == shape["samples"]
+        rows = [row for row in rows if row.slot != PADDING]
+        if stages & Stage.TARGET:
+            self.shapes.append(tuple(shape[name] for name in ("tokens", "decode_items", "prefill_items", "samples")))
+            self._forward(rows, plan, shape["query_tokens"])
+        for row in rows if stages & Stage.VERIFY else ():
+            if row.samples:
+                self._verify(row, self.sampled[descriptor["phase"]].device[row.sample :], bool(stages & Stage.DRAFT))
+        self._late = []
+
+    def _forward(self, rows: list[Row], plan: dict, query_tokens: int) -> None:
+        tables = self._check_work(rows, plan, query_tokens)
+        prefills = [row for row in rows if not row.items]
+        # Prefills write in order, then decodes: the last first, as none may rely on another.
+        before = self.cells.copy()
+        for row in prefills + [row for row in reversed(rows) if row.items]:
+            request = self.in_slot[row.slot]
+            start = len(request.history) - 1 if row.follows else row.position
+            assert start <= row.position
+            inputs = [*request.history, *request.drafts][: start + row.count]
+            assert len(inputs) == start + row.count
+            assert not row.samples or start + row.count - row.samples + 1 == len(request.history)
+            states = [0]
+            for token in inputs:
+                states.append(absorb(states[-1], token))
+            self._states.update(enumerate(states[start + 1 :], row.token))
+            for number, (kind, table) in enumerate(zip(self.groups, plan["block_tables"], strict=True)):
+                marks = [absorb(state, number) for state in states[1:]]
+                self._use_cache(kind, table[tables[row.token] :], marks, start, before)
+
+    def _use_cache(self, kind: int, blocks: np.ndarray, marks: list[int], start: int, before: np.ndarray) -> None:
+        """Check the cells that positions from `start` on read, and write theirs."""
+        if kind == RECURRENT:
+            assert start == 0 or before[blocks[(start - 1) // BLOCK_TOKENS], 0] == marks[start - 1]
+            assert blocks[(len(marks) - 1) // BLOCK_TOKENS] >= 0
+            for at in range(start, len(marks)):
+                if blocks[at // BLOCK_TOKENS] >= 0:
+                    self.cells[blocks[at // BLOCK_TOKENS]] = marks[at]
+            return
+        assert (blocks[: len(marks) // BLOCK_TOKENS] >= 0).all()
+        seen, new = np.arange(max(0, start - kind + 1) if kind else 0, start), np.arange(start, len(marks))
+        assert (
+            self.cells[blocks[seen // BLOCK_TOKENS], seen % BLOCK_TOKENS].tolist() == marks[start - len(seen) : start]
+        )
+        self.cells[blocks[new // BLOCK_TOKENS], new % BLOCK_TOKENS] = marks[start:]
+
+    def _verify(self, row: Row, sampled: np.ndarray, drafting: bool) -> None:
+        request = self.in_slot[row.slot]
+        sampled[: row.samples] = 0, Outcome.DISCARDED
+        if row.slot in self._late or POISON in request.history:
+            sampled[0] = 0, Outcome.NOTHING_ALLOWED if row.slot in self._late else Outcome.NOT_FINITE
+        else:
+            for index in range(row.samples):
+                token = self._states[row.token + row.count - row.samples + index] % 97
+                sampled[index] = token, Outcome.STOP if token == request.stop else Outcome.CONTINUE
+                request.history.append(token)
+                if token == request.stop or index + 1 == row.samples or token != request.drafts[index]:
+                    break
+        truth = enumerate(expected(request.history, self.drafts * drafting), len(request.history))
+        request.drafts = [token if self.is_right(position) else token + 1 for position, token in truth]
+
+    def _check_work(self, rows: list[Row], plan: dict, query_tokens: int) -> dict[int, int]:
+        """Returns where each row's block table starts, by its first token."""
+        prefill_work, decode_work = plan["prefill_work"].tolist(), plan["decode_work"].tolist()
+        tiles = [tile for tile in prefill_work if tile[3]]
+        assert tiles == prefill_work[: len(tiles)] == sorted(tiles, key=lambda tile: -tile[1] - tile[3])
         assert sum(tile[3] for tile in tiles) <= self.budget
-        firsts = [item for item in plan.decode_work if item[4] and item[3] == 0]
-        items = [[*first[:3], split, first[4], 1] for first in firsts for split in range(first[4])]
-        assert items == [item for item in plan.decode_work if item[4]] and len(items) <= len(firsts) + SPLIT.items
-        sizes = [first[1] // BLOCK_TOKENS + 1 for first in firsts]
+        firsts = [item for item in decode_work if item[4] and item[3] == 0]
+        items = [[*first[:3], split, *first[4:]] for first in firsts for split in range(first[4])]
+        assert items == [item for item in decode_work if item[4]] and len(items) <= len(firsts) + SPLIT.items
+        most = -(-self.window // BLOCK_TOKENS) + 1 if self.window else MAX_LENGTH
+        sizes = [min(most, -(-(first[1] + first[5]) // BLOCK_TOKENS)) for first in firsts]
         splits = [max(1, min(n * SPLIT.items // sum(sizes), -(-n // SPLIT.min_blocks))) for n in sizes]
         assert splits == [first[4] for first in firsts]
         shares = [-(-n // parts) for n, parts in zip(sizes, splits, strict=True)]
         assert shares == sorted(shares, reverse=True)
-        return tiles, [[*first[:3], 1] for first in firsts]
+
+        tables = {work[0]: work[2] for work in tiles + firsts}
+        wanted = []
+        for row in rows:
+            table = tables[row.token]
+            if row.items:
+                assert decode_work[row.first_item] == [row.token, row.position, table, 0, row.items, row.count]
+                assert row.count <= query_tokens
+                continue
+            assert not row.follows
+            for at in range(0, row.count, PREFILL_TILE):
+                wanted.append([row.token + at, row.position + at, table, min(PREFILL_TILE, row.count - at)])
+        assert sorted(tiles) == wanted
+        return tables
 
     def _phase(self, index: int) -> Phase:
-        handles = [SimpleNamespace(ptr=0)] * 3
-        return Phase(
-            index,
-            self,
-            BatchCopy(self),
-            streams=handles,
-            events=handles,
-            plan=(np.zeros_like(self.plans[index]), self.plans[index].ctypes.data),
-            draws=(np.zeros(2 * self.slots, np.int32), self.draws[index].ctypes.data),
-            logprobs=(np.zeros(2, np.int32), 0),
-        )
+        events = [SimpleNamespace(ptr=0)] * 3
+        phase = Phase(index, self, BatchCopy(self), events=events, sampled=self.sampled[index], logprobs=mirror(1, 2))
+        phase.declare_download(self.sampled[index], TransferSize.PER_SAMPLE)
+        return phase

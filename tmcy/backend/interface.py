@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.attention import AttentionOps, AttentionShape
 from tmcy.backend.collectives import Collectives, Group
-from tmcy.backend.layouts import Array, SlotState
+from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.model_ops import GemmShapes, ModelOps
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
 
@@ -75,6 +75,12 @@ class SamplingOps(Protocol):
     `samples` is `StepPlan.samples`; its padding rows are skipped.
     """
 
+    def derive_positions(self, rows: Array, state: SlotState, *, samples: Array, plan: StepPlan | None) -> None:
+        """From `Row` records, write `samples`, and the plan's tokens and the positions of its decode work.
+
+        This is a step's first op: it starts only when all earlier work has ended.
+        """
+
     def process(self, logits: Array, samples: Array, state: SlotState, masks: Array | None, *, out: Array) -> None:
         """Apply biases, the repetition penalty, presence and frequency, then bans and masks (-inf).
 
@@ -82,22 +88,25 @@ class SamplingOps(Protocol):
         its token. A NaN or +inf logit stays so, even if its token is forbidden.
         """
 
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
-        """Apply temperature, top-k, top-p and min-p, and draw.
+    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
+        """Apply temperature, top-k, top-p and min-p, and sample.
 
-        The draw is the surviving token with the largest (logit - max) / temperature + noise, the
+        The result is the surviving token with the largest (logit - max) / temperature + noise, the
         lowest id among equals. Token t's noise is -ln(-ln u), where u = ((w >> 9) + 0.5) / 2²³ and
         w is word t % 4 of Philox4x32-10 with counter (t // 4, length, 0, 0) and key (seed's low
         half, seed's high half). A greedy row has no noise.
 
         Args:
-            draws: int32 [rows, 2], (token, `Outcome`). The outcome is CONTINUE, or a failure with
-                token 0.
+            sampled: a `SAMPLED_TOKEN` for each row. The outcome is CONTINUE, or a failure with token 0.
             cutoffs: float32 [rows]. Exactly the logits at or above it survived.
         """
 
-    def commit(self, samples: Array, state: SlotState, *, draws: Array) -> None:
-        """Write each draw to history[slot, length]; turn CONTINUE into STOP, or else LENGTH, if due."""
+    def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:
+        """Write each sampled token to history[slot, length], and set the slot's length.
+
+        CONTINUE becomes STOP, or else LENGTH, if due. A failed row writes no token. A sequence's later rows
+        become DISCARDED from the first whose predecessor did not continue with the draft in the history.
+        """
 
     def logprobs(
         self,
@@ -105,20 +114,20 @@ class SamplingOps(Protocol):
         processed: Array,
         samples: Array,
         state: SlotState,
-        draws: Array,
+        sampled: Array,
         cutoffs: Array,
         *,
         out: Array,
     ) -> None:
         """For rows that ask, write 1 + n `LOGPROB` entries at out[logprobs_at]; `out` is [entries, 2].
 
-        The first is the drawn token. The n likeliest follow, by falling logit and then rising id;
-        n is at most the vocabulary. Tokens that could not be drawn have -inf, and which of those
-        fill the list is unspecified. A greedy row's processed distribution is all on its draw.
+        The first is the sampled token. The n likeliest follow, by falling logit and then rising id;
+        n is at most the vocabulary. Tokens that could not be sampled have -inf, and which of those
+        fill the list is unspecified. A greedy row's processed distribution is all on its token.
         """
 
     def score(self, logits: Array, targets: Array, *, out: Array) -> None:
-        """Like raw `logprobs`, with int32 `targets` [rows] for draws; `out` is [rows, 1 + n, 2]."""
+        """Like raw `logprobs`, with int32 `targets` [rows] as the sampled tokens; `out` is [rows, 1 + n, 2]."""
 
 
 class Device(Protocol):
@@ -187,6 +196,9 @@ class Device(Protocol):
 
     def extremes(self, array: Array) -> tuple[int, int]:
         """Wait for the current stream and return an integer array's minimum and maximum."""
+
+    def flag_non_finite(self, values: Array, *, out: Array) -> None:
+        """Queue setting the int32 out[0] to 1 if a contiguous array holds NaN or infinity."""
 
     def read_files(self, extents: Sequence[Extent]) -> None:
         """Fill arrays from files as fast as the machine can. Complete on return."""

@@ -1,13 +1,13 @@
 """The records that the host writes and kernels read.
 
-`cuda/common/layouts.cuh` mirrors each of them, field by field.
+`cuda/common/layouts.cuh` mirrors each of them, and `tmcy/runtime/records.pxd` some. A test compares every field.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,49 @@ PADDING = -1
 """The slot of a token or sample that only fills a bucket."""
 
 
+def _int_record(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int32) for name in names])
+
+
+class Row(NamedTuple):
+    """One sequence's part in a step, as the host schedules it.
+
+    Attributes:
+        token, count: its tokens are that many of the step's, from that index on.
+        position: of its first token.
+        follows: the row starts at the slot's newest token, of which `position` is only an upper bound.
+        sample, samples: its last `samples` tokens get rows of logits, from that index on.
+        logprobs_at: where its entries start in the step's logprob buffer.
+        first_item, items: its part of `StepPlan.decode_work`.
+    """
+
+    slot: int
+    token: int
+    count: int  # type: ignore[assignment]
+    position: int
+    follows: int
+    sample: int
+    samples: int
+    logprobs_at: int
+    first_item: int
+    items: int
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+    def tokens(self, start: int, end: int) -> slice:
+        """Where positions [start, end) are among the step's tokens."""
+        return slice(self.token + start - self.position, self.token + end - self.position)
+
+
+ROW = _int_record(*Row._fields)
+TOKEN = _int_record("slot", "position", "rope_length")
+DECODE_WORK = _int_record("token", "position", "table", "split", "splits", "count")
+PREFILL_WORK = _int_record("token", "position", "table", "count")
+SAMPLE = _int_record("token", "slot", "length", "logprobs_at")
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """What one step computes: contiguous int32 device arrays, one record per row.
@@ -59,8 +102,8 @@ class StepPlan:
             64 i .. 64 i + 63 are in block `blocks[table + i]`. One-dimensional.
         samples: (token, slot, length, logprobs_at) for each row of logits. `token` is the index
             of the token whose hidden state gives the row, `length` is the position of the token to
-            be drawn, and `logprobs_at` is where its entries start in the step's logprob buffer.
-            A padding row has slot `PADDING` and token 0.
+            be sampled, and `logprobs_at` is where its entries start in the step's logprob buffer.
+            A sequence's rows are adjacent, by rising length. A padding row has slot `PADDING` and token 0.
         max_query_tokens: no `count` of `decode_work` is larger. A host integer, fixed in a graph.
     """
 
@@ -96,7 +139,7 @@ SETTINGS = np.dtype(
         ("presence_penalty", np.float32),  # counts the output
         ("frequency_penalty", np.float32),  # counts the output
         ("prompt_length", np.int32),  # where the output starts in the history
-        ("min_length", np.int32),  # HOLD rules apply to draws at positions below this
+        ("min_length", np.int32),  # HOLD rules apply to samples at positions below this
         ("max_length", np.int32),  # the sequence ends on holding this many tokens
         ("logprobs", np.int32),  # alternatives to report, or -1 for no logprobs
         ("processed_logprobs", np.int32),  # 1: of the sampled distribution; 0: of the raw logits
@@ -113,7 +156,7 @@ class RuleKind(IntEnum):
     BIAS = 0  # add `value` to the logit; at most one such rule per token
     BAN = 1  # forbid the token
     HOLD = 2  # forbid the token until `min_length`
-    STOP = 3  # end the sequence when the token is drawn
+    STOP = 3  # end the sequence when the token is sampled
 
 
 RULE = np.dtype(
@@ -126,6 +169,8 @@ RULE = np.dtype(
     ]
 )
 
+SAMPLED_TOKEN = _int_record("token", "outcome")
+
 LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
 """On the device, an int32 array whose last dimension is 2."""
 
@@ -135,23 +180,26 @@ class SlotState:
     """Generation's state on the device, indexed by slot. Every array is int32.
 
     Attributes:
-        history: [slots, positions], the prompt and then the generated tokens.
+        history: [slots, positions], the prompt, the generated tokens, and then any drafts.
         settings: [slots, 16], each row the bytes of a `SETTINGS` record.
         rules: [slots, MAX_RULES, 5], the bytes of `RULE` records.
         prefixes: [slots, MAX_PREFIX_TOKENS].
+        lengths: [slots], the tokens in `history` without the drafts. Set from a slot's first sample on.
     """
 
     history: Array
     settings: Array
     rules: Array
     prefixes: Array
+    lengths: Array
 
 
 class Outcome(IntEnum):
-    """How a sequence stands after a draw."""
+    """How a sequence stands after a sampled token."""
 
     CONTINUE = 0
     STOP = 1
     LENGTH = 2
     NOT_FINITE = 3  # a logit was NaN or +inf
     NOTHING_ALLOWED = 4  # every logit was -inf
+    DISCARDED = 5  # a draft before it was wrong, or the sequence ended before it

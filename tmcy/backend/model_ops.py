@@ -190,7 +190,7 @@ class ModelOps(Protocol):
     def embed(self, plan: StepPlan, history: Array, table: Array, *, out: Array, first_id: int = 0) -> None:
         """out[i] = table[history[slot, position] - first_id] for each of `plan.tokens`; zeros outside the table.
 
-        This is a step's first op: it starts only when all earlier work has ended.
+        It starts only when all earlier work has ended.
         """
 
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:

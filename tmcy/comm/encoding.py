@@ -10,6 +10,14 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from tmcy.core.request import CacheSalt, OutputRanges, RequestSpec
+from tmcy.core.sampling_params import PackedSamplingParams
+
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (RequestSpec, PackedSamplingParams, CacheSalt, OutputRanges)
+}
+"""The named tuples that keep their type on the way."""
+
 
 def encode(value: Any) -> tuple[bytes, list[np.ndarray]]:
     """The text, and the byte arrays that it refers to, in order. Other types than `HostComm` lists raise TypeError."""
@@ -23,6 +31,8 @@ def encode(value: Any) -> tuple[bytes, list[np.ndarray]]:
             return [walk(each) for each in item]
         if kind is tuple:
             return {"tuple": [walk(each) for each in item]}
+        if kind in _RECORDS.values():
+            return {kind.__name__: [walk(each) for each in item]}
         if kind is dict:
             return {"dict": [[walk(key), walk(each)] for key, each in item.items()]}
         if kind is bytes:
@@ -59,6 +69,8 @@ def _build(tree: Any, buffers: Iterator[np.ndarray]) -> Any:
     ((kind, content),) = tree.items()
     if kind == "tuple":
         return tuple(_build(content, buffers))
+    if kind in _RECORDS:
+        return _RECORDS[kind](*_build(content, buffers))
     if kind == "dict":
         return dict(_build(content, buffers))
     if kind == "bytes":

@@ -18,8 +18,8 @@ class HostComm:
     """One rank's end of a group. `HostComm()` is a group of one; `tmcy.comm.world.open_world` makes larger ones.
 
     Every rank makes the same calls in the same order, each from one thread at a time. Values are None,
-    numbers, strings, bytes, NumPy arrays, and tuples, lists and dicts of those. Ranks in one process
-    get the very same objects, so nobody may change them afterwards.
+    numbers, strings, bytes, NumPy arrays, `RequestSpec`s, and tuples, lists and dicts of those. Ranks in one
+    process get the very same objects, so nobody may change them afterwards.
 
     A rank that keeps the others waiting beyond the timeout fails them all: from then on every call in
     this group, its parent and its children raises CommError. `timeout` replaces the world's for one call.

@@ -21,6 +21,20 @@ class PagedCacheSpec:
 
 
 @dataclass(frozen=True)
+class RecurrentCacheSpec:
+    """A state that a layer carries from token to token. `tmcy.runtime.cache.groups.RecurrentGroup` says how it moves.
+
+    Attributes:
+        block_bytes: what one state takes in this layer, on this rank. A multiple of 16.
+    """
+
+    block_bytes: int
+
+
+CacheSpec = PagedCacheSpec | RecurrentCacheSpec
+
+
+@dataclass(frozen=True)
 class LayerCache:
     """The memory that the engine gives a layer.
 

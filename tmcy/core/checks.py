@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
@@ -68,3 +69,12 @@ def known_keys(what: str, keys: Iterable[object], known: Collection[str]) -> Non
             nearest = difflib.get_close_matches(str(key).lower().replace("-", "_"), known, n=1, cutoff=0.5)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else f"; the known ones are {', '.join(known)}"
             raise ValueError(f"unknown {what} {show(key)}{hint}")
+
+
+def same_process(pid: int, call: str) -> None:
+    """Raises RuntimeError in a child that was forked from the process `pid`."""
+    if os.getpid() != pid:
+        raise RuntimeError(
+            f"{call} was called in a forked child, which has none of the engine's threads; "
+            "open an engine in the child, started with multiprocessing's 'spawn' method"
+        )

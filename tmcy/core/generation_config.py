@@ -28,19 +28,21 @@ class GenerationConfig:
         max_new_tokens: None fills the context; 0 only scores the prompt.
         do_sample: False is greedy: temperature, top_k, top_p and min_p do not apply. Penalties do.
         top_k: 0 or -1 keeps every token.
-        random_seed: The draws depend on this and the position alone. None takes a fresh seed.
+        random_seed: The sampled tokens depend on this and the position alone. None takes a fresh seed.
         stop_words: Text that ends the answer, however it is split into tokens. Pipeline only.
         bad_words: Text that the answer may not contain. Pipeline only.
         stop_token_ids: Each entry is an id, or a list of ids that must appear in a row.
-        bad_token_ids: Likewise. The last id of an entry is never drawn after the others.
+        bad_token_ids: Likewise. The last id of an entry is never sampled after the others.
         min_new_tokens: That many tokens are generated before an EOS or stop id is allowed.
         logprobs: Alternatives to report beside each generated token; 0 reports that token alone.
         prompt_logprobs: The same for each prompt token after the first.
-        logprobs_mode: "raw" is the model's own distribution, "processed" the one drawn from.
+        logprobs_mode: "raw" is the model's own distribution, "processed" the one sampled from.
         response_format: A grammar, in one of the spellings of `tmcy.text.grammar`.
         output_logits: Return logits for "all" positions, or from the last of the prompt ("generation").
         output_last_hidden_state: Likewise for the hidden state after the final norm.
         return_ppl: Report the prompt's mean cross-entropy. Pipeline only.
+        priority: Requests with a lower number run first, and may preempt the others.
+        cache_salt: Requests share cached prefixes only with those that have the same salt.
     """
 
     n: int = 1
@@ -72,12 +74,15 @@ class GenerationConfig:
     logit_bias: dict[int, float] | None = None
     prompt_logprobs: int | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    priority: int = 0
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         self._check_lengths()
         self._check_sampling()
         self._check_rules()
         self._check_outputs()
+        self._check_scheduling()
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> GenerationConfig:
@@ -158,6 +163,11 @@ class GenerationConfig:
                 f"the phrases in stop_token_ids and bad_token_ids have {leading} leading tokens together; "
                 f"the limit is {MAX_PREFIX_TOKENS}"
             )
+
+    def _check_scheduling(self) -> None:
+        self.priority = checks.integer("priority", self.priority, -(2**63), 2**63 - 1)
+        if not isinstance(self.cache_salt, str | None):
+            raise ValueError(f"cache_salt must be a string, not {checks.show(self.cache_salt)}")
 
     def _check_outputs(self) -> None:
         if self.logprobs is not None:

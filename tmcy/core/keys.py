@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.layouts import Array, Row, StepPlan
+from tmcy.core.request import RequestSpec, RequestState
 from tmcy.core.tensor_map import Key
 from tmcy.runtime.batch_copy import BatchCopy
 
+
+class NewRequest(NamedTuple):
+    """A request that has just got its slot."""
+
+    slot: int
+    spec: RequestSpec
+    state: RequestState
+
+
+NEW_REQUESTS = Key[Sequence[NewRequest]]("new_requests")
+"""ADD."""
+
 COPY = Key[BatchCopy]("copy")
-"""ADD, SETUP and FETCH: takes the copies that modules need."""
+"""ADD and SETUP: takes the uploads that modules need."""
 
-SLOTS = Key[Sequence[int]]("slots")
-"""DEL: the slots that are given up."""
+HOST_ROWS = Key[Sequence[Row]]("host_rows")
+"""The rows that need the host: at SETUP for a mask, at PREPARE for input embeddings, at UNPREP for outputs."""
 
-PLAN = Key[StepPlan]("plan")
-"""PREPARE and FORWARD: what the step computes."""
+ROWS = Key[Array]("rows")
+"""PREPARE: the step's `Row` records on the device."""
+
+PLANS = Key[Sequence[StepPlan]]("plans")
+"""PREPARE and FORWARD: what the step computes, with a plan for each cache group. Without a model there are none."""
 
 HIDDEN_STATES = Key[Array]("hidden_states")
 """The residual stream, [tokens, hidden]."""
@@ -25,3 +42,6 @@ LOGITS = Key[Array]("logits")
 
 SAMPLES = Key[Array]("samples")
 """Which sequence each row of logits belongs to: `StepPlan.samples`."""
+
+SLOTS = Key[Sequence[int]]("slots")
+"""DEL: the slots that are given up."""

@@ -10,7 +10,7 @@ import numpy as np
 def as_dicts(entries: np.ndarray) -> list[dict[int, float]]:
     """A dict from id to logprob for each row of int32 [rows, 1 + n, 2], whose pairs are `LOGPROB` records.
 
-    The first key is the drawn or scored token. Alternatives that cannot be drawn are left out.
+    The first key is the sampled or scored token. Alternatives that cannot be sampled are left out.
     """
     tokens, values = entries[..., 0].tolist(), entries.view(np.float32)[..., 1].tolist()
     return [

@@ -16,13 +16,18 @@ from tmcy.comm.host_comm import HostComm
 from tmcy.core import checks
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.tensor_map import TensorMap
-from tmcy.generation.guided_decoding import GuidedDecoding
-from tmcy.generation.keys import Grammars
+from tmcy.generation.guided_decoding import Grammars, GuidedDecoding
 from tmcy.generation.logits_processor import LogitsProcessor
-from tmcy.generation.roster import Roster
 from tmcy.generation.sampling import Sampling
 from tmcy.generation.slot_store import SlotStore
+from tmcy.generation.standalone import Standalone
 from tmcy.generation.stop_criteria import StopCriteria
+from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch_copy import BatchCopy
+from tmcy.runtime.phase import Phase
+
+_MASK_TIMEOUT = 0.04
+"""The seconds that an engine's step waits for grammar masks. A row whose mask is later samples in a later step."""
 
 
 class Generation:
@@ -44,13 +49,16 @@ class Generation:
 
     Args:
         data_type: the type of the model's logits. They are processed in float32 whatever it is.
-        tp_group: the ranks that share the model, or None. Given the same calls and logits, they draw the
+        tp_group: the ranks that share the model, or None. Given the same calls and logits, they sample the
             same tokens: seeds and grammar masks are the first rank's.
         device: a `Device`, or "auto", "cuda" or "cpu".
         eos_ids: these end a request unless its config has `ignore_eos`.
         grammars: compiles `response_format`; see `tmcy.text.grammar.GrammarCompiler`.
-        arena, ops: an engine's own. The engine then keeps the slots and reads the results itself, and
-            `env` holds the keys of `tmcy.generation.keys`.
+        arena, ops: an engine's own. `env` then holds the keys of `tmcy.core.keys` and `tmcy.generation.keys`,
+            and the step loop calls `batch` for FETCH and UPDATE, so that they need no GIL.
+
+    Attributes:
+        batch: the slots, and the phases with the transfers that the modules have declared.
     """
 
     def __init__(
@@ -84,21 +92,25 @@ class Generation:
         with self.device.activate():
             self._arena = memory = arena or self.device.arena()
             ops = ops or self.device.sampling_ops(vocab, memory, max_rows=rows)
-            store = SlotStore(self.device, memory, rows, session_len)
+            store = SlotStore(ops, self.device, memory, rows, session_len)
             self.state = store.state
             self.sampling = Sampling(ops, self.state, self.device, memory, rows=rows, vocab=vocab, phases=phases)
-            modules = _InOrder(
+            timeout = _MASK_TIMEOUT if arena else None
+            self._modules = _InOrder(
                 store,
-                GuidedDecoding(self.device, memory, grammars, group, rows=rows, vocab=vocab, phases=phases),
+                GuidedDecoding(
+                    self.device, memory, grammars, group, rows=rows, vocab=vocab, phases=phases, timeout=timeout
+                ),
                 LogitsProcessor(ops, self.state, memory, rows=rows, width=width),
                 self.sampling,
                 StopCriteria(ops, self.state),
             )
-            self._runner: _InOrder | Roster | None = modules
+            self.batch = Batch(rows, [self._make_phase(index) for index in range(phases)])
+            self._standalone, self._closed = None, False
             if arena is None:
-                self._runner = Roster(
-                    modules.run,
-                    self.sampling,
+                self._standalone = Standalone(
+                    self._modules.run,
+                    self.batch,
                     self.device,
                     memory,
                     logits_shape=(rows, width),
@@ -111,24 +123,31 @@ class Generation:
                 )
 
     def run(self, op: BatchOp, phase: int, env: dict[str, Any]) -> None:
-        if self._runner is None:
+        if self._closed:
             raise RuntimeError("this Generation is closed")
-        if isinstance(self._runner, Roster):
+        if self._standalone:
             typed = TensorMap(env)
             with self.device.activate():
-                self._runner.run(BatchOp(op), phase, typed)
+                self._standalone.run(BatchOp(op), phase, typed)
             env.update(typed)
         else:
             assert isinstance(env, TensorMap)
-            self._runner.run(op, phase, env)
+            self._modules.run(op, phase, env)
 
     def close(self) -> None:
         """Wait for queued work, and give back the device memory."""
-        runner, self._runner = self._runner, None
-        if isinstance(runner, Roster):
+        standalone, self._standalone, self._closed = self._standalone, None, True
+        if standalone:
             with self.device.activate():
-                runner.drain()
+                standalone.drain()
                 self._arena.close()
+
+    def _make_phase(self, index: int) -> Phase:
+        driver, events = self.device.driver, [self.device.event() for _ in range(3)]
+        sampled, logprobs = self.sampling.sampled[index], self.sampling.logprobs[index]
+        phase = Phase(index, driver, BatchCopy(driver), events=events, sampled=sampled, logprobs=logprobs)
+        self.sampling.declare_transfers(phase)
+        return phase
 
 
 class _InOrder:

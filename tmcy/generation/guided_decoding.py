@@ -2,24 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
 
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.rounding import ceil_div
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import COPY, SAMPLES, SLOTS
+from tmcy.core.keys import COPY, HOST_ROWS, NEW_REQUESTS, SAMPLES, SLOTS
 from tmcy.core.mirror import Mirror
+from tmcy.core.request import RequestState
 from tmcy.core.tensor_map import TensorMap
-from tmcy.generation.keys import FAILED_SLOTS, FEATURES, GUIDED_ROWS, MASKS, NEWCOMERS, Grammars, Guide
-from tmcy.runtime.batch_copy import BatchCopy
+from tmcy.generation.keys import FAILED_SLOTS, FEATURES, LATE_SLOTS, MASKS
+
+
+class Grammars(Protocol):
+    """A grammar engine: `tmcy.text.grammar.GrammarCompiler` is one, and describes the methods.
+
+    A Generation that runs alone calls the first two, which wait. An engine calls the others.
+    """
+
+    def matcher(self, response_format: Mapping[str, Any]) -> Any: ...
+
+    def advance_and_fill(
+        self, matchers: Sequence[Any], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray
+    ) -> dict[int, str]: ...
+
+    def submit(self, response_format: Mapping[str, Any]) -> Future[Any]: ...
+
+    def fill_masks(
+        self, matchers: Sequence[Any], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray, timeout: float
+    ) -> tuple[dict[int, str], set[int]]: ...
+
+
+@dataclass
+class _GuidedRequest:
+    state: RequestState
+    consumed: int = 0  # how many generated ids its matcher has seen
+
+    def next_token(self) -> int:
+        """The id that the matcher has not seen, or -1. Every token has a mask, so there is at most one."""
+        unseen = self.state.progress.tokens(self.consumed)
+        self.consumed += len(unseen)
+        return unseen[0] if unseen else -1
 
 
 class GuidedDecoding:
-    """At SETUP, feeds each guided row's last draw to its matcher and uploads the tokens that may follow.
+    """At SETUP, feeds each guided row's last token to its matcher and uploads the tokens that may follow.
 
-    Only rows that draw are touched, so a partial prefill or a preemption never advances a grammar.
+    Only rows that sample are touched, so a partial prefill or a preemption never advances a grammar.
     Of several ranks, the first makes the masks and sends them to the others.
+
+    Args:
+        timeout: the seconds that a step waits for its masks, or None for as long as they take.
     """
 
     def __init__(
@@ -32,43 +71,48 @@ class GuidedDecoding:
         rows: int,
         vocab: int,
         phases: int,
+        timeout: float | None,
     ) -> None:
-        self._grammars, self._group = grammars, group
+        self._grammars, self._group, self._timeout = grammars, group, timeout
         self._masks = [Mirror(device, arena, (rows, ceil_div(vocab, 32))) for _ in range(phases if grammars else 0)]
-        self._guides: dict[int, Guide] = {}
+        self._requests: dict[int, _GuidedRequest] = {}
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         if op is BatchOp.ADD:
-            self._guides.update((new.slot, new.guide) for new in env[NEWCOMERS] if new.guide)
+            guided = (new for new in env[NEW_REQUESTS] if new.spec.sampling.guided)
+            self._requests.update((new.slot, _GuidedRequest(new.state)) for new in guided)
         elif op is BatchOp.SETUP:
-            env[FAILED_SLOTS] = (
-                self._set_up(self._masks[phase], env[GUIDED_ROWS], env[COPY]) if env[GUIDED_ROWS] else []
-            )
+            env[FAILED_SLOTS], env[LATE_SLOTS] = [], []
+            if env[HOST_ROWS]:
+                self._set_up(self._masks[phase], env)
         elif op is BatchOp.FORWARD:
             env[MASKS] = self._masks[phase].device[: len(env[SAMPLES])] if env[FEATURES].guided else None
         elif op is BatchOp.DEL:
             for slot in env[SLOTS]:
-                self._guides.pop(slot, None)
+                self._requests.pop(slot, None)
 
-    def _set_up(self, masks: Mirror, guided: Sequence[tuple[int, int]], copy: BatchCopy) -> list[int]:
-        assert self._grammars is not None
-        rows, guides = [row for row, _ in guided], [self._guides[slot] for _, slot in guided]
-        failures: dict[int, str] = {}
-        if self._group.rank == 0:
-            matchers, tokens = [guide.matcher for guide in guides], [_next_draw(guide) for guide in guides]
-            failures = self._grammars.advance_and_fill(matchers, tokens, rows, masks.host)
+    def _set_up(self, masks: Mirror, env: TensorMap) -> None:
+        slots, rows = [row.slot for row in env[HOST_ROWS]], [row.sample for row in env[HOST_ROWS]]
+        requests = [self._requests[slot] for slot in slots]
+        failures, late = self._fill(requests, rows, masks.host) if self._group.rank == 0 else ({}, [])
         if self._group.n_ranks > 1:
-            masks.host[rows], failures = self._group.broadcast((masks.host[rows], failures))
+            masks.host[rows], failures, late = self._group.broadcast((masks.host[rows], failures, late))
         width = masks.host.strides[0]
         for row in rows:
-            copy.add(masks.device_address + row * width, masks.host_address + row * width, width)
+            env[COPY].add(masks.device_address + row * width, masks.host_address + row * width, width)
         for index, reason in failures.items():
-            guides[index].fail(f"the grammar of response_format failed: {reason}")
-        return [guided[index][1] for index in failures]
+            requests[index].state.fail(f"the grammar of response_format failed: {reason}")
+        env[FAILED_SLOTS], env[LATE_SLOTS] = [slots[index] for index in failures], [slots[index] for index in late]
 
-
-def _next_draw(guide: Guide) -> int:
-    """The draw that the matcher has not seen, or -1 before the first. Every draw has a mask, so there is just one."""
-    unseen = guide.drawn(guide.consumed)
-    guide.consumed += len(unseen)
-    return unseen[0] if unseen else -1
+    def _fill(
+        self, requests: Sequence[_GuidedRequest], rows: Sequence[int], masks: np.ndarray
+    ) -> tuple[dict[int, str], list[int]]:
+        """Write the masks, and return the failures and the late ones, by index. A late mask allows nothing."""
+        assert self._grammars is not None
+        matchers, tokens = [each.state.matcher for each in requests], [each.next_token() for each in requests]
+        if self._timeout is None:
+            return self._grammars.advance_and_fill(matchers, tokens, rows, masks), []
+        failures, late = self._grammars.fill_masks(matchers, tokens, rows, masks, self._timeout)
+        for index in late:
+            masks[rows[index]] = 0
+        return failures, sorted(late)

@@ -1,23 +1,20 @@
-"""When a sequence ends."""
+"""Which sampled tokens are kept, and when a sequence ends."""
 
 from __future__ import annotations
 
 from tmcy.backend.interface import SamplingOps
-from tmcy.backend.layouts import Outcome, SlotState
+from tmcy.backend.layouts import SlotState
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import SAMPLES
 from tmcy.core.tensor_map import TensorMap
-from tmcy.generation.keys import DRAWS
-
-FAILURES: dict[int, str] = {
-    Outcome.NOT_FINITE: "the logits hold NaN or infinity; if the model runs in float16, try dtype='bfloat16'",
-    Outcome.NOTHING_ALLOWED: "every token is forbidden, by bad_token_ids, min_new_tokens or the grammar",
-}
-"""What to tell the caller of the outcomes that are errors."""
+from tmcy.generation.keys import SAMPLED
 
 
 class StopCriteria:
-    """Appends each draw to its history, where the next step finds it, and tests stop phrases and length."""
+    """Appends sampled tokens to their histories, where the next step finds them, and tests stop phrases and length.
+
+    A sequence with drafts keeps its samples for as long as the drafts before them were right.
+    """
 
     def __init__(self, ops: SamplingOps, state: SlotState) -> None:
         self._ops = ops
@@ -25,4 +22,4 @@ class StopCriteria:
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         if op is BatchOp.FORWARD:
-            self._ops.commit(env[SAMPLES], self._state, draws=env[DRAWS])
+            self._ops.commit(env[SAMPLES], self._state, sampled=env[SAMPLED])

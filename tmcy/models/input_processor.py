@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from tmcy.backend.layouts import Array
+from tmcy.backend.layouts import Array, Row
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
-from tmcy.core.span import Span
+from tmcy.core.keys import HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, PLANS, SLOTS, NewRequest
 from tmcy.core.tensor_map import TensorMap
-from tmcy.models.keys import CHUNKS, EMBEDDINGS, Chunk
 from tmcy.models.transformer import Transformer
 
 
 class InputProcessor:
-    """Embeds the step's tokens, with the callers' input embeddings in their places.
+    """Embeds the step's tokens, with the callers' input embeddings in their places. An image encoder would go here."""
 
-    Args:
-        leads: whether this rank has the callers' arrays.
-    """
-
-    def __init__(self, model: Transformer, history: Array, *, leads: bool) -> None:
-        self._model, self._history, self._leads = model, history, leads
-        self._embeddings: dict[int, Sequence[Span]] = {}
+    def __init__(self, model: Transformer, history: Array) -> None:
+        self._model, self._history = model, history
+        self._requests: dict[int, NewRequest] = {}
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         if op is BatchOp.ADD:
-            self._embeddings.update(env[EMBEDDINGS])
+            self._requests.update((new.slot, new) for new in env[NEW_REQUESTS] if new.spec.embedding_ranges)
         elif op is BatchOp.PREPARE:
-            given = [run for chunk in env[CHUNKS] for run in self._given(chunk)]
-            env[HIDDEN_STATES] = self._model.embed(env[PLAN], self._history, given)
-        elif op is BatchOp.UNPREP:
-            env[HIDDEN_STATES] = self._model.residual
+            given = [run for row in env[HOST_ROWS] for run in self._input_embeddings(row)]
+            env[HIDDEN_STATES] = self._model.embed(env[PLANS][0], self._history, given)
         elif op is BatchOp.DEL:
             for slot in env[SLOTS]:
-                self._embeddings.pop(slot, None)
+                self._requests.pop(slot, None)
 
-    def _given(self, chunk: Chunk) -> Iterator[tuple[slice, Array | None]]:
-        for span in self._embeddings.get(chunk.slot, ()):
-            start, end = span.overlap(chunk.position, chunk.end)
+    def _input_embeddings(self, row: Row) -> Iterator[tuple[slice, Array | None]]:
+        """Runs of the row's tokens, with their embeddings if this rank has them."""
+        _, spec, state = self._requests[row.slot]
+        for index, (start, end) in enumerate(spec.embedding_ranges):
+            start, end = max(start, row.position), min(end, row.end)
             if start < end:
-                yield chunk.tokens(start, end), span.rows(start, end) if self._leads else None
+                yield row.tokens(start, end), state.embeddings[index].rows(start, end) if state.embeddings else None

@@ -2,94 +2,110 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from tmcy.backend.interface import Arena, Device, SamplingOps
-from tmcy.backend.layouts import Array
+from tmcy.backend.layouts import Array, Row
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import HIDDEN_STATES, PLAN, SLOTS
-from tmcy.core.tensor_map import TensorMap
-from tmcy.models.keys import CHUNKS, TAPS, Chunk, Taps
+from tmcy.core.keys import COPY, HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, SAMPLES, SLOTS
+from tmcy.core.mirror import Mirror
+from tmcy.core.request import OutputBuffers, OutputRanges
+from tmcy.core.tensor_map import Key, TensorMap
 from tmcy.models.transformer import Transformer
+from tmcy.runtime.phase import Phase, TransferSize
+
+OVERFLOWED_SLOTS = Key[list[int]]("overflowed_slots")
+"""DEL, from OutputProcessor: the slots whose outputs hold NaN or infinity."""
+
+
+@dataclass
+class _Outputs:
+    ranges: OutputRanges
+    buffers: OutputBuffers  # only the first rank has any
+    written: int = 0  # a preempted sequence computes the positions before this again
 
 
 class OutputProcessor:
-    """Applies the final norm and the head to the tokens that draw.
+    """Applies the final norm and the head to the tokens that sample.
 
-    At UNPREP it fills each request's `Taps`. That is outside the step's graph, which their addresses would spoil.
-    Other positions' logits pass through `logits` a bufferful at a time, so scoring a prompt of any
-    length takes no more memory than a decode step. Every rank has a part in the logits; only the
-    leading one writes to the taps.
+    At UNPREP it fills each request's `OutputBuffers`. That is outside the step's graph, which their addresses
+    would spoil. Other positions' logits pass through `logits` a bufferful at a time, so scoring a prompt of
+    any length takes no more memory than a decode step. Every rank has a part in the logits.
 
     Attributes:
-        logits: after FORWARD, its first rows belong to the plan's samples.
+        logits: after FORWARD, its first rows belong to the step's samples.
     """
 
     def __init__(
-        self,
-        model: Transformer,
-        sampling_ops: SamplingOps,
-        history: Array,
-        device: Device,
-        arena: Arena,
-        *,
-        rows: int,
-        leads: bool,
+        self, model: Transformer, ops: SamplingOps, history: Array, device: Device, arena: Arena, *, rows: int
     ) -> None:
-        self._model, self._sampling_ops, self._history, self._device = model, sampling_ops, history, device
-        self._leads, self._vocab = leads, model.vocab
+        self._model, self._ops, self._history, self._device = model, ops, history, device
         self._normed = arena.empty((rows, model.residual.shape[1]), model.residual.dtype)
         self.logits = arena.empty((rows, model.padded_vocab), np.float32)
-        self._taps: dict[int, Taps] = {}
+        self._overflowed = Mirror(device, arena, (len(history),))
+        self._requests: dict[int, _Outputs] = {}
+
+    def declare_transfers(self, phase: Phase) -> None:
+        phase.declare_download(self._overflowed, TransferSize.WITH_OUTPUTS)
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         if op is BatchOp.ADD:
-            self._taps.update(env[TAPS])
-        elif op is BatchOp.FORWARD and len(samples := env[PLAN].samples):
-            self._project(env[HIDDEN_STATES], len(samples), samples)
+            for slot, spec, state in env[NEW_REQUESTS]:
+                if spec.output_ranges.bounds:
+                    self._requests[slot] = _Outputs(spec.output_ranges, state.outputs)
+                    env[COPY].stage(self._overflowed.device_address + 4 * slot, bytes(4))
+        elif op is BatchOp.FORWARD:
+            self._project(env[HIDDEN_STATES], len(env[SAMPLES]), env[SAMPLES])
         elif op is BatchOp.UNPREP:
-            tapped = [(chunk, self._taps[chunk.slot]) for chunk in env[CHUNKS] if chunk.slot in self._taps]
-            for chunk, taps in tapped:  # first, since scoring overwrites the samples' logits
-                self._write_drawn(chunk, taps)
-            for chunk, taps in tapped:
-                self._write_hidden(env[HIDDEN_STATES], chunk, taps)
-                self._write_undrawn(env[HIDDEN_STATES], chunk, taps)
+            rows = [(row, self._requests[row.slot]) for row in env[HOST_ROWS]]
+            for row, outputs in rows:  # first, since scoring overwrites the samples' logits
+                self._write_sampled_logits(row, outputs)
+            for row, outputs in rows:
+                self._write_hidden(row, outputs)
+                self._write_other_logits(row, outputs)
+                outputs.written = max(outputs.written, row.end)
         elif op is BatchOp.DEL:
-            for slot in env[SLOTS]:
-                self._taps.pop(slot, None)
+            left = [slot for slot in env[SLOTS] if self._requests.pop(slot, None)]
+            env[OVERFLOWED_SLOTS] = [slot for slot in left if self._overflowed.host[slot]]
 
     def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
         self._model.final_norm(x, out=self._normed[:rows], samples=samples)
         self._model.lm_head(self._normed[:rows], out=self.logits[:rows])
 
-    def _write_drawn(self, chunk: Chunk, taps: Taps) -> None:
-        """The very row of logits that the chunk's draw came from."""
-        if taps.logits and chunk.sample >= 0 and self._leads:
-            row = self.logits[chunk.sample : chunk.sample + 1, : self._vocab]
-            self._device.copy(row, out=taps.logits.rows(chunk.end - 1, chunk.end))
+    def _check(self, slot: int, written: Array) -> None:
+        self._device.flag_non_finite(written, out=self._overflowed.device[slot : slot + 1])
 
-    def _write_hidden(self, x: Array, chunk: Chunk, taps: Taps) -> None:
-        if taps.hidden and self._leads:
-            start, end = taps.hidden.overlap(chunk.tapped, chunk.end)
+    def _write_sampled_logits(self, row: Row, outputs: _Outputs) -> None:
+        """The very logits that the row's token was sampled from. Sampling checks them."""
+        if outputs.buffers.logits and row.samples:
+            logits = self.logits[row.sample : row.sample + 1, : self._model.vocab]
+            self._device.copy(logits, out=outputs.buffers.logits.rows(row.end - 1, row.end))
+
+    def _write_hidden(self, row: Row, outputs: _Outputs) -> None:
+        if span := outputs.buffers.hidden:
+            start, end = span.overlap(max(row.position, outputs.written), row.end)
             if start < end:
-                self._model.final_norm(x[chunk.tokens(start, end)], out=taps.hidden.rows(start, end))
+                self._model.final_norm(self._model.residual[row.tokens(start, end)], out=span.rows(start, end))
+                self._check(row.slot, span.rows(start, end))
 
-    def _write_undrawn(self, x: Array, chunk: Chunk, taps: Taps) -> None:
-        """Logits and scores for the chunk's positions that draw no token."""
-        spans = [span for span in (taps.logits, taps.scores) if span]
-        if not spans:
+    def _write_other_logits(self, row: Row, outputs: _Outputs) -> None:
+        """Logits and scores for the row's positions that sample no token."""
+        if not (bounds := outputs.ranges._replace(hidden=None).bounds):
             return
-        first = max(chunk.tapped, min(span.start for span in spans))
-        last = min(chunk.end - (chunk.sample >= 0), max(span.end for span in spans))
+        first, last = max(row.position, outputs.written, bounds[0]), min(row.end - row.samples, bounds[1])
         for base in range(first, last, len(self.logits)):
             limit = min(base + len(self.logits), last)
-            self._project(x[chunk.tokens(base, limit)], limit - base)
-            for span in spans:
+            self._project(self._model.residual[row.tokens(base, limit)], limit - base)
+            for span in filter(None, (outputs.buffers.logits, outputs.buffers.scores)):
                 start, end = span.overlap(base, limit)
-                if start >= end or not self._leads:
+                if start >= end:
                     continue
                 logits, out = self.logits[start - base : end - base], span.rows(start, end)
-                if span is taps.scores:
-                    self._sampling_ops.score(logits, self._history[chunk.slot, start + 1 : end + 1], out=out)
+                if span is outputs.buffers.scores:
+                    self._ops.score(logits, self._history[row.slot, start + 1 : end + 1], out=out)
+                    out = out.view(np.float32)  # as floats, the entries' ids are finite
                 else:
-                    self._device.copy(logits[:, : self._vocab], out=out)
+                    self._device.copy(logits[:, : self._model.vocab], out=out)
+                self._check(row.slot, out)

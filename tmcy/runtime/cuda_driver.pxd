@@ -1,3 +1,4 @@
+from cpython.pystate cimport PyThreadState
 from libc.stdint cimport uintptr_t
 
 from tmcy.runtime.driver cimport Driver
@@ -5,6 +6,8 @@ from tmcy.runtime.driver cimport Driver
 
 cdef void* cuda_symbol(const char* name) except NULL
 cdef int check(int status, const char* call) except -1 nogil
+cdef PyThreadState* before_call() noexcept
+cdef int after_call(PyThreadState* state, int status) noexcept nogil
 
 
 cdef class CudaDriver(Driver):

@@ -7,6 +7,12 @@ from tmcy.runtime.driver cimport Driver
 
 ctypedef int (*GetErrorString)(int, const char**) noexcept nogil
 
+cdef extern from "Python.h":
+    PyThreadState* PyEval_SaveThread() nogil
+    void PyEval_RestoreThread(PyThreadState*) nogil
+
+cdef int communicators = 0
+
 
 class CudaError(RuntimeError):
     """A call to the CUDA driver failed."""
@@ -31,8 +37,31 @@ cdef int check(int status, const char* call) except -1 nogil:
         raise CudaError(f"{call.decode()} failed: {reason.decode() if reason != NULL else status}")
 
 
+def count_communicators(int change=0):
+    """Add `change` to the number of collective communicators that this process has open, and return that.
+
+    Calls that queue work normally keep the GIL, since getting it back can take 5 ms. But any of them may
+    wait for the device, and the device may be in a collective whose other part a thread of this process
+    has yet to queue. So while a communicator is open, they all let go of the GIL.
+    """
+    global communicators
+    communicators += change
+    return communicators
+
+
+cdef PyThreadState* before_call() noexcept:
+    """Only the one C call may come between this and `after_call`."""
+    return PyEval_SaveThread() if communicators else NULL
+
+
+cdef int after_call(PyThreadState* state, int status) noexcept nogil:
+    if state != NULL:
+        PyEval_RestoreThread(state)
+    return status
+
+
 cdef class CudaDriver(Driver):
-    """Of the Python methods only `synchronize` lets go of the GIL, since getting it back can take 5 ms."""
+    """Of the Python methods, `synchronize` lets go of the GIL. For the others, see `count_communicators`."""
 
     def __cinit__(self):
         (<void**>&self.memcpy_async)[0] = cuda_symbol("cuMemcpyAsync")
@@ -52,20 +81,24 @@ cdef class CudaDriver(Driver):
         check(self.context_pop(&context), "cuCtxPopCurrent")
 
     def copy(self, uintptr_t target, uintptr_t source, size_t nbytes, uintptr_t stream):
-        self.c_copy(target, source, nbytes, stream)
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, self.memcpy_async(target, source, nbytes, stream)), "cuMemcpyAsync")
 
     def record(self, uintptr_t event, uintptr_t stream):
-        self.c_record(event, stream)
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, self.event_record(event, stream)), "cuEventRecord")
 
     def wait(self, uintptr_t stream, uintptr_t event):
-        self.c_wait(stream, event)
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, self.stream_wait_event(stream, event, 0)), "cuStreamWaitEvent")
 
     def synchronize(self, uintptr_t event):
         with nogil:
             self.c_synchronize(event)
 
     def replay(self, uintptr_t graph, uintptr_t stream):
-        self.c_replay(graph, stream)
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, self.graph_launch(graph, stream)), "cuGraphLaunch")
 
     cdef int c_copy(self, uintptr_t target, uintptr_t source, size_t nbytes, uintptr_t stream) except -1 nogil:
         return check(self.memcpy_async(target, source, nbytes, stream), "cuMemcpyAsync")

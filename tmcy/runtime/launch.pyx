@@ -1,8 +1,12 @@
-"""GPU work that is ready to be queued, now or in a graph. Nothing here lets go of the GIL."""
+"""GPU work that is ready to be queued, now or in a graph.
 
+Nothing here lets go of the GIL, except as `cuda_driver.count_communicators` says.
+"""
+
+from cpython.pystate cimport PyThreadState
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from tmcy.runtime.cuda_driver cimport check, cuda_symbol
+from tmcy.runtime.cuda_driver cimport after_call, before_call, check, cuda_symbol
 
 from tmcy.runtime.cuda_driver import CudaError
 
@@ -111,7 +115,8 @@ cdef class KernelLaunch(Launch):
     cpdef submit(self, uintptr_t stream):
         cdef void* argument = <char*>self.argument
         self.config.stream = stream
-        check(launch_kernel(&self.config, self.function, &argument, NULL), "cuLaunchKernelEx")
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, launch_kernel(&self.config, self.function, &argument, NULL)), "cuLaunchKernelEx")
 
 
 cdef class MatmulLaunch(Launch):
@@ -130,13 +135,19 @@ cdef class MatmulLaunch(Launch):
 
     cpdef submit(self, uintptr_t stream):
         cdef float alpha = 1
-        cdef bytes algorithm = self.plan.algorithm
-        cdef uintptr_t function = self.plan.function
         plan = self.plan
+        cdef bytes algorithm_bytes = plan.algorithm
+        cdef const char* algorithm = algorithm_bytes
+        cdef uintptr_t function = plan.function, handle = plan.handle, operation = plan.operation
+        cdef uintptr_t weights_layout = plan.weights, inputs_layout = plan.inputs, out_layout = plan.out
+        cdef uintptr_t workspace = plan.workspace
+        cdef size_t workspace_bytes = plan.workspace_bytes
+        cdef PyThreadState* state = before_call()
         cdef int status = (<Matmul>function)(
-            plan.handle, plan.operation, &alpha, self.weights, plan.weights, self.inputs, plan.inputs, &self.beta,
-            self.out, plan.out, self.out, plan.out, algorithm, plan.workspace, plan.workspace_bytes, stream,
+            handle, operation, &alpha, self.weights, weights_layout, self.inputs, inputs_layout, &self.beta,
+            self.out, out_layout, self.out, out_layout, algorithm, workspace, workspace_bytes, stream,
         )
+        after_call(state, status)
         if status != 0:
             raise CudaError(f"cublasLtMatmul failed with status {status}")
 
@@ -155,6 +166,8 @@ cdef class Graph:
         cdef uintptr_t graph = 0
         cdef int status
         cdef Launch launch
+        cdef PyThreadState* state
+        cdef Instantiate instantiate = <Instantiate>cuda_symbol("cuGraphInstantiateWithFlags")
         self.destroy = <Destroy>cuda_symbol("cuGraphExecDestroy")
         check((<BeginCapture>cuda_symbol("cuStreamBeginCapture_v2"))(stream, CAPTURE_MODE_THREAD_LOCAL), "capture")
         try:
@@ -164,11 +177,14 @@ cdef class Graph:
             finally:
                 status = (<EndCapture>cuda_symbol("cuStreamEndCapture"))(stream, &graph)
             check(status, "capture")
-            check((<Instantiate>cuda_symbol("cuGraphInstantiateWithFlags"))(&self.ptr, graph, 0), "cuGraphInstantiate")
+            state = before_call()
+            check(after_call(state, instantiate(&self.ptr, graph, 0)), "cuGraphInstantiate")
         finally:
             if graph:
                 (<Destroy>cuda_symbol("cuGraphDestroy"))(graph)
 
     def __dealloc__(self):
+        cdef PyThreadState* state
         if self.ptr:
-            self.destroy(self.ptr)
+            state = before_call()
+            after_call(state, self.destroy(self.ptr))

@@ -2,7 +2,7 @@
 
 
 cdef class MetricsBoard:
-    """The engine's thread counts in `draft` and publishes it whole. Any thread may `read`."""
+    """The engine's thread counts in `current` and publishes it whole. Any thread may `read`."""
 
     def read(self):
         """The latest snapshot, as a dict."""
@@ -14,5 +14,5 @@ cdef class MetricsBoard:
 
     cdef void publish(self) noexcept nogil:
         self.guard.lock()
-        self.published = self.draft
+        self.published = self.current
         self.guard.unlock()

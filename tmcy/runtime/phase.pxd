@@ -1,28 +1,38 @@
-from libc.stdint cimport int32_t, uintptr_t
+from libc.stdint cimport uintptr_t
+from libcpp.vector cimport vector
 
 from tmcy.runtime.batch_copy cimport BatchCopy
 from tmcy.runtime.driver cimport Driver
-from tmcy.runtime.records cimport Step
+from tmcy.runtime.records cimport Logprob, SampledToken, Step
 
 
-# A pinned buffer and its twin on the device.
-cdef struct Mirror:
-    int32_t* host
-    uintptr_t device
+# How much of a declared download a step fetches.
+cpdef enum TransferSize:
+    PER_SAMPLE = 0  # a record for each row of logits
+    PER_LOGPROB = 1  # a record for each logprob entry
+    WITH_OUTPUTS = 2  # all of it, in a step that writes callers' outputs
+
+
+cdef struct DeclaredDownload:
+    uintptr_t host, device
+    size_t records, record_bytes
+    TransferSize size
 
 
 cdef class Phase:
     cdef readonly int index
-    cdef readonly BatchCopy uploads
-    cdef BatchCopy downloads
+    cdef public BatchCopy uploads
+    cdef BatchCopy fetches
+    cdef vector[DeclaredDownload] downloads
+    cdef const SampledToken* sampled
+    cdef const Logprob* logprobs
     cdef Step step
-    cdef Mirror plan, draws, logprobs
     cdef Driver driver
     cdef uintptr_t upload_stream, compute_stream, download_stream
     cdef uintptr_t uploaded, computed, downloaded
-    cdef tuple owners
+    cdef list owners
 
-    cdef int upload(self, size_t plan_size) except -1 nogil
+    cdef int c_upload(self) except -1 nogil
     cdef int replay(self, uintptr_t graph) except -1 nogil
-    cdef int download(self) except -1 nogil
-    cdef int wait(self) except -1 nogil
+    cdef int c_fetch(self) except -1 nogil
+    cdef int c_wait(self) except -1 nogil

@@ -2,37 +2,50 @@
 
 
 cdef class Phase:
-    """The buffers and events of one step in flight. They are free again when `wait` returns.
+    """The transfers and events of one step in flight. Its buffers are free again when `wait` returns.
 
     Three streams keep the copies out of the kernels' way:
 
         upload:    plan ── uploaded
         compute:              └─ kernels ── computed
-        download:                              └─ draws ── downloaded ── host
+        download:                              └─ results ── downloaded ── host
 
     Args:
-        uploads: what modules add to it goes up with the plan.
-        streams: the upload, compute and download streams.
+        uploads: what modules add to it goes up before the step's kernels.
         events: three of its own.
-        plan, draws, logprobs: each a pinned int32 array and the device address that it mirrors.
+        sampled, logprobs: the `Mirror`s of the results that UPDATE reads.
     """
 
-    def __cinit__(self, int index, Driver driver not None, BatchCopy uploads not None, *, streams, events, plan, draws,
-                  logprobs):
+    def __cinit__(self, int index, Driver driver not None, BatchCopy uploads not None, *, events, sampled, logprobs):
         self.index = index
         self.driver = driver
         self.uploads = uploads
-        self.downloads = BatchCopy(driver)
-        self.upload_stream, self.compute_stream, self.download_stream = [stream.ptr for stream in streams]
+        self.fetches = BatchCopy(driver)
         self.uploaded, self.computed, self.downloaded = [event.ptr for event in events]
-        self.plan = mirror(plan[0], plan[1])
-        self.draws = mirror(draws[0], draws[1])
-        self.logprobs = mirror(logprobs[0], logprobs[1])
-        self.owners = streams, events, plan, draws, logprobs
+        self.sampled = <SampledToken*><uintptr_t>sampled.host.ctypes.data
+        self.logprobs = <Logprob*><uintptr_t>logprobs.host.ctypes.data
+        self.owners = [events, sampled, logprobs]
 
-    cdef int upload(self, size_t plan_size) except -1 nogil:
-        """Send the plan's first int32s and whatever else is pending, ahead of the kernels to come."""
-        self.uploads.c_add(self.plan.device, <uintptr_t>self.plan.host, plan_size * sizeof(int32_t))
+    def use_streams(self, uintptr_t upload, uintptr_t compute, uintptr_t download):
+        """They may all be one stream."""
+        self.upload_stream, self.compute_stream, self.download_stream = upload, compute, download
+
+    def declare_download(self, mirror, TransferSize size):
+        """Have each FETCH copy the first records of a `Mirror` to the host. Its first axis counts them."""
+        self.owners.append(mirror)
+        records, record_bytes = len(mirror.host), mirror.host.strides[0]
+        self.downloads.push_back(
+            DeclaredDownload(mirror.host_address, mirror.device_address, records, record_bytes, size)
+        )
+
+    def upload(self):
+        self.c_upload()
+
+    def fetch(self):
+        self.c_fetch()
+
+    cdef int c_upload(self) except -1 nogil:
+        """Send what is pending, ahead of the kernels to come."""
         self.uploads.c_run(self.upload_stream)
         self.driver.c_record(self.uploaded, self.upload_stream)
         return self.driver.c_wait(self.compute_stream, self.uploaded)
@@ -40,22 +53,25 @@ cdef class Phase:
     cdef int replay(self, uintptr_t graph) except -1 nogil:
         return self.driver.c_replay(graph, self.compute_stream)
 
-    cdef int download(self) except -1 nogil:
-        """Fetch the step's draws and logprobs once the kernels queued so far have ended."""
-        cdef size_t pair = 2 * sizeof(int32_t)
+    cdef int c_fetch(self) except -1 nogil:
+        """Queue the declared downloads, to start when the kernels queued so far have ended."""
+        cdef DeclaredDownload download
+        cdef size_t records
         self.driver.c_record(self.computed, self.compute_stream)
         self.driver.c_wait(self.download_stream, self.computed)
-        self.downloads.c_add(<uintptr_t>self.draws.host, self.draws.device, self.step.samples * pair)
-        self.downloads.c_add(<uintptr_t>self.logprobs.host, self.logprobs.device, self.step.logprob_entries * pair)
-        self.downloads.c_run(self.download_stream)
+        for download in self.downloads:
+            if download.size == PER_SAMPLE:
+                records = self.step.samples
+            elif download.size == PER_LOGPROB:
+                records = self.step.logprob_entries
+            else:
+                records = download.records if self.step.has_outputs else 0
+            self.fetches.c_add(download.host, download.device, records * download.record_bytes)
+        self.fetches.c_run(self.download_stream)
         return self.driver.c_record(self.downloaded, self.download_stream)
 
-    cdef int wait(self) except -1 nogil:
-        """Block until the download has ended. While serving, the host waits nowhere else."""
+    cdef int c_wait(self) except -1 nogil:
+        """Block until the downloads have ended. While serving, the host waits nowhere else."""
         self.driver.c_synchronize(self.downloaded)
         self.uploads.c_recycle()
         return 0
-
-
-cdef Mirror mirror(int32_t[::1] host, uintptr_t device) except *:
-    return Mirror(&host[0], device)

@@ -1,35 +1,39 @@
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, uintptr_t
 from libcpp.vector cimport vector
 
-from tmcy.runtime.batch_table cimport BatchTable
-from tmcy.runtime.records cimport Shape, Step
+from tmcy.runtime.batch cimport Batch
+from tmcy.runtime.phase cimport Phase
+from tmcy.runtime.records cimport DecodeWork, PrefillWork, Row, Shape, Step
 
 
-# Where each array of a StepPlan starts, in int32s. `tokens` comes first.
-cdef struct Layout:
-    size_t decode_work
-    size_t prefill_work
-    size_t samples
-    size_t blocks
+# Where each array of a plan starts, in bytes. The device writes the first two, and the host the others.
+cdef struct PlanOffsets:
+    size_t tokens, samples, rows, decode_work, prefill_work, block_tables
 
 
-cdef struct Work:
+# A row's decode attention, or one tile of its prefill attention.
+cdef struct AttentionTask:
     int weight
-    int token
-    int position
+    int row
     int table
-    int size  # a decoding sequence's splits, or a tile's tokens
+    int offset  # a tile's first token in its row
 
 
 cdef class Planner:
-    cdef BatchTable table
-    cdef int max_tokens, max_rows, max_graph_tokens, split_items, split_min_blocks
-    cdef readonly size_t capacity
-    cdef vector[Work] decodes, tiles
+    cdef Batch batch
+    cdef int groups, max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
+    cdef size_t table_bytes
+    cdef readonly size_t nbytes
+    cdef list mirrors
+    cdef vector[uintptr_t] host, host_address, device_address  # by phase
+    cdef vector[AttentionTask] decodes, tiles
     cdef vector[int] order, places
 
-    cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil
+    cdef int pack(self, Phase phase) except -1 nogil
     cdef int divide(self, Step* step) except -1 nogil
-    cdef Shape bucket(self, Step* step) noexcept nogil
-    cdef int write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) except -1 nogil
-    cdef int rank(self, vector[Work]& items) except -1 nogil
+    cdef Shape bucket(self, Shape exact) noexcept nogil
+    cdef int write_decode_work(self, Step* step, DecodeWork* items) except -1 nogil
+    cdef int write_prefill_work(self, Step* step, PrefillWork* items) except -1 nogil
+    cdef void write_rows(self, Step* step, Row* rows) noexcept nogil
+    cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil
+    cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil

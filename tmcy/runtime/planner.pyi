@@ -1,20 +1,23 @@
+from collections.abc import Iterable
 from typing import Any
 
-from tmcy.runtime.batch_table import BatchTable
+from tmcy.runtime.batch import Batch
 
 class Planner:
     def __init__(
         self,
-        table: BatchTable,
+        batch: Batch,
+        *,
+        groups: int,
+        window: int,
         max_tokens: int,
+        max_samples: int,
         max_length: int,
-        items: int,
-        min_blocks: int,
-        max_graph_tokens: int = 512,
+        split_items: int,
+        split_min_blocks: int,
+        max_graph_tokens: int,
     ) -> None: ...
     @property
-    def capacity(self) -> int: ...
-    @staticmethod
-    def views(
-        buffer: Any, tokens: int, decode_items: int, prefill_items: int, samples: int
-    ) -> tuple[Any, Any, Any, Any, Any]: ...
+    def nbytes(self) -> int: ...
+    def bind(self, mirrors: Iterable[Any]) -> None: ...
+    def arrays(self, phase: int, shape: dict[str, int]) -> dict[str, Any]: ...

@@ -1,174 +1,231 @@
 """Writes a scheduled step as the arrays that kernels read (see `tmcy.backend.layouts.StepPlan`)."""
 
 from libc.limits cimport INT_MAX
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Chunk, Sequence, ceil_div
+from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Token, ceil_div, is_decoding
 
 
 cdef class Planner:
-    """Packs a plan into one buffer, with the block tables last, so that one copy sends what is used.
+    """Packs a plan into one buffer, with the block tables last, so that only what is used goes up.
 
     A step that can be a graph is padded to a bucket. Where the arrays lie depends only on the
     step's `Shape`, so a graph finds them again.
 
+    Args:
+        groups: the cache groups. Each has its own block tables, at the same offsets.
+        window: the most positions that a token sees in any group, or 0 for all.
+        split_items, split_min_blocks: the backend's `SplitPolicy`.
+        max_graph_tokens: a step with prompts in it is a graph only up to this size.
+
     Attributes:
-        capacity: the int32s that the largest plan takes.
+        nbytes: what the largest plan takes.
     """
 
-    def __cinit__(self, BatchTable table not None, int max_tokens, int max_length, int items, int min_blocks,
-                  int max_graph_tokens=512):
-        """`items` and `min_blocks` are the backend's `SplitPolicy`.
+    def __cinit__(
+        self,
+        Batch batch not None,
+        *,
+        int groups,
+        int window,
+        int max_tokens,
+        int max_samples,
+        int max_length,
+        int split_items,
+        int split_min_blocks,
+        int max_graph_tokens,
+    ):
+        cdef int rows = batch.sequences.size()
+        self.batch, self.groups = batch, groups
+        self.seen_blocks = ceil_div(window, BLOCK_TOKENS) + 1 if window else INT_MAX
+        self.max_rows, self.max_tokens, self.max_samples = rows, max_tokens, max_samples
+        self.split_items, self.split_min_blocks, self.max_graph_tokens = split_items, split_min_blocks, max_graph_tokens
+        self.table_bytes = aligned(<size_t>rows * ceil_div(max_length, BLOCK_TOKENS) * sizeof(int32_t))
+        cdef Shape largest = Shape(rows, max_tokens, rows + split_items, most_tiles(self, max_tokens), max_samples, 1)
+        self.nbytes = lay_out(largest).block_tables + groups * self.table_bytes
 
-        A step with prompts in it is a graph only up to `max_graph_tokens`.
-        """
-        self.table = table
-        self.max_graph_tokens = max_graph_tokens
-        self.max_tokens, self.max_rows = max_tokens, table.sequences.size()
-        self.split_items, self.split_min_blocks = items, min_blocks
-        cdef Shape largest = Shape(max_tokens, self.max_rows + items, most_tiles(self, max_tokens), self.max_rows)
-        self.capacity = lay_out(largest).blocks + <size_t>self.max_rows * ceil_div(max_length, BLOCK_TOKENS)
+    def bind(self, mirrors):
+        """Take a `Mirror` of `nbytes` for each phase."""
+        self.mirrors = list(mirrors)
+        for mirror in self.mirrors:
+            self.host.push_back(mirror.host.ctypes.data)
+            self.host_address.push_back(mirror.host_address)
+            self.device_address.push_back(mirror.device_address)
 
-    @staticmethod
-    def views(buffer, int tokens, int decode_items, int prefill_items, int samples):
-        """The five arrays of a plan of that shape, in a one-dimensional host or device buffer."""
-        cdef Layout at = lay_out(Shape(tokens, decode_items, prefill_items, samples))
-        return (
-            buffer[: 3 * tokens].reshape(tokens, 3),
-            buffer[at.decode_work : at.decode_work + 6 * decode_items].reshape(decode_items, 6),
-            buffer[at.prefill_work : at.prefill_work + 4 * prefill_items].reshape(prefill_items, 4),
-            buffer[at.blocks :],
-            buffer[at.samples : at.samples + 4 * samples].reshape(samples, 4),
-        )
+    def arrays(self, int phase, dict shape):
+        """A plan's int32 device arrays by name, with a record in each row. "block_tables" has one for each group."""
+        cdef Shape sizes = shape
+        cdef PlanOffsets at = lay_out(sizes)
+        buffer = self.mirrors[phase].device
 
-    cdef int64_t pack(self, Step* step, int32_t* plan) except -1 nogil:
-        """Choose the step's shape, write its plan, and return how many int32s that took."""
-        cdef int items = self.divide(step)
-        step.eager = step.patched or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
-        step.shape = Shape(step.tokens, items, self.tiles.size(), step.samples) if step.eager else self.bucket(step)
-        cdef Layout at = lay_out(step.shape)
-        self.write_work(step.shape, plan + at.decode_work, plan + at.prefill_work)
+        def view(offset, count, record_bytes):
+            return buffer[offset // 4 : (offset + count * record_bytes) // 4].reshape(count, record_bytes // 4)
 
-        cdef int32_t* token = plan
-        cdef int32_t* sample = plan + at.samples
-        cdef int32_t* table = plan + at.blocks
-        cdef Sequence* sequence
-        cdef Chunk chunk
-        cdef int position, end, blocks
-        for chunk in step.chunks:
-            sequence = &self.table.sequences[chunk.slot]
-            end = chunk.position + chunk.count
-            for position in range(chunk.position, end):
-                token = put3(token, chunk.slot, position, max(sequence.prompt_length, position + 1))
-            if chunk.sample >= 0:
-                sample = put4(sample, chunk.token + chunk.count - 1, chunk.slot, end, chunk.logprobs_at)
-            blocks = ceil_div(end, BLOCK_TOKENS)
-            memcpy(table, sequence.blocks.data(), blocks * sizeof(int32_t))
-            table += blocks
-        for _ in range(step.tokens, step.shape.tokens):
-            token = put3(token, PADDING, 0, 1)
-        for _ in range(step.samples, step.shape.samples):
-            sample = put4(sample, 0, PADDING, 0, 0)
-        return table - plan
+        return {
+            "tokens": view(at.tokens, sizes.tokens, sizeof(Token)),
+            "samples": view(at.samples, sizes.samples, sizeof(Sample)),
+            "rows": view(at.rows, sizes.rows + 1, sizeof(Row)),
+            "decode_work": view(at.decode_work, sizes.decode_items, sizeof(DecodeWork)),
+            "prefill_work": view(at.prefill_work, sizes.prefill_items, sizeof(PrefillWork)),
+            "block_tables": list(view(at.block_tables, self.groups, self.table_bytes)),
+        }
+
+    cdef int pack(self, Phase phase) except -1 nogil:
+        """Choose the step's shape, write its plan, and add that to the phase's uploads."""
+        cdef Step* step = &phase.step
+        self.divide(step)
+        step.eager = step.has_embeddings or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
+        if not step.eager:
+            step.shape = self.bucket(step.shape)
+
+        cdef PlanOffsets at = lay_out(step.shape)
+        cdef uintptr_t plan = self.host[phase.index]
+        cdef uintptr_t source = self.host_address[phase.index], target = self.device_address[phase.index]
+        cdef size_t start, used
+        cdef int group
+        self.write_decode_work(step, <DecodeWork*>(plan + at.decode_work))
+        self.write_prefill_work(step, <PrefillWork*>(plan + at.prefill_work))
+        self.write_rows(step, <Row*>(plan + at.rows))
+        phase.uploads.c_add(target + at.rows, source + at.rows, at.block_tables - at.rows)
+        for group in range(self.groups):
+            start = at.block_tables + group * self.table_bytes
+            used = self.write_tables(step, group, <int32_t*>(plan + start))
+            phase.uploads.c_add(target + start, source + start, used)
+        return 0
 
     cdef int divide(self, Step* step) except -1 nogil:
-        """Cut the step's attention into work items. Returns the number of decode items."""
-        cdef Chunk chunk
-        cdef int table = 0, items = 0
+        """Cut the step's attention into tasks, and give it its exact shape."""
+        cdef Row* row
+        cdef int index, blocks, tile, offset, end, table = 0, items = 0, query_tokens = 1
         cdef int64_t total = 0, claim
-        cdef int blocks, tile, start, count
         self.decodes.clear()
         self.tiles.clear()
-        for chunk in step.chunks:
-            blocks = ceil_div(chunk.position + chunk.count, BLOCK_TOKENS)
-            if chunk.count == 1:
-                self.decodes.push_back(Work(blocks, chunk.token, chunk.position, table, 1))
-                total += blocks
+        for index in range(<int>step.rows.size()):
+            row = &step.rows[index]
+            blocks = ceil_div(row.position + row.count, BLOCK_TOKENS)
+            if is_decoding(row):
+                self.decodes.push_back(AttentionTask(min(blocks, self.seen_blocks), index, table, 0))
+                total += self.decodes.back().weight
+                query_tokens = max(query_tokens, row.count)
             else:
-                for tile in range(ceil_div(chunk.count, PREFILL_TILE)):
-                    start = tile * PREFILL_TILE
-                    count = min(<int>PREFILL_TILE, chunk.count - start)
-                    self.tiles.push_back(
-                        Work(chunk.position + start + count, chunk.token + start, chunk.position + start, table, count)
-                    )
+                for tile in range(ceil_div(row.count, PREFILL_TILE)):
+                    offset = tile * PREFILL_TILE
+                    end = row.position + min(offset + <int>PREFILL_TILE, row.count)
+                    self.tiles.push_back(AttentionTask(end, index, table, offset))
             table += blocks
 
-        cdef Work* work
-        cdef size_t index
-        for index in range(self.decodes.size()):
-            work = &self.decodes[index]
-            claim = <int64_t>work.weight * self.split_items
+        cdef AttentionTask* task
+        for index in range(<int>self.decodes.size()):
+            task = &self.decodes[index]
+            row = &step.rows[task.row]
+            row.items = 1
+            claim = <int64_t>task.weight * self.split_items
             if claim >= 2 * total:  # in a large batch hardly any is, which saves the divisions
-                work.size = min(claim // total, ceil_div(work.weight, self.split_min_blocks))
-                work.weight = ceil_div(work.weight, work.size)
-            items += work.size
-        return items
+                row.items = min(claim // total, ceil_div(task.weight, self.split_min_blocks))
+                task.weight = ceil_div(task.weight, row.items)
+            items += row.items
+        step.shape = Shape(step.rows.size(), step.tokens, items, self.tiles.size(), step.samples, query_tokens)
+        return 0
 
-    cdef Shape bucket(self, Step* step) noexcept nogil:
+    cdef Shape bucket(self, Shape exact) noexcept nogil:
         """The shape of the graph that runs the step. Decoding gets close buckets; mixed steps get few.
 
         Both kinds have a bucket of 96 tokens, the most for which FP8 weights meet 16-bit activations.
         """
-        cdef int tokens, rows, tiles
-        if self.tiles.empty():
-            tokens = rows = min(decode_bucket(step.tokens), self.max_rows)
-            tiles = 0
+        cdef int tokens, rows, tiles = 0
+        if not exact.prefill_items:
+            rows = min(decode_bucket(exact.rows), self.max_rows)
+            tokens = min(rows * exact.query_tokens, self.max_samples)
         else:
-            tokens = min(mixed_bucket(step.tokens), self.max_tokens)
+            tokens = min(mixed_bucket(exact.tokens), self.max_tokens)
             if tokens <= 512:
-                rows, tiles = grown(8, 4, step.chunks.size()), grown(1, 4, self.tiles.size())
+                rows, tiles = grown(8, 4, exact.rows), grown(1, 4, exact.prefill_items)
             else:  # spare rows and tiles cost such a step little, and every graph takes memory
-                rows, tiles = grown(16, 16, step.chunks.size()), grown(32, 16, self.tiles.size())
+                rows, tiles = grown(16, 16, exact.rows), grown(32, 16, exact.prefill_items)
             rows, tiles = min(rows, self.max_rows, tokens), min(tiles, most_tiles(self, tokens))
-        cdef int items = 0 if self.decodes.empty() else rows + self.split_items
-        return Shape(tokens, items, tiles, rows if step.samples else 0)
+        cdef int items = rows + self.split_items if exact.decode_items else 0
+        cdef int samples = min(rows * exact.query_tokens, self.max_samples, tokens) if exact.samples else 0
+        return Shape(rows, tokens, items, tiles, samples, exact.query_tokens)
 
-    cdef int write_work(self, Shape shape, int32_t* decode_work, int32_t* prefill_work) except -1 nogil:
-        cdef Work* work
-        cdef int index, split
-        memset(decode_work, 0, shape.decode_items * 6 * sizeof(int32_t))
-        memset(prefill_work, 0, shape.prefill_items * 4 * sizeof(int32_t))
+    cdef int write_decode_work(self, Step* step, DecodeWork* items) except -1 nogil:
+        cdef AttentionTask* task
+        cdef Row* row
+        cdef int index, split, used = 0
         self.rank(self.decodes)
         for index in self.order:
-            work = &self.decodes[index]
-            for split in range(work.size):
-                decode_work[4], decode_work[5] = work.size, 1
-                decode_work = put4(decode_work, work.token, work.position, work.table, split) + 2
-        self.rank(self.tiles)
-        for index in self.order:
-            work = &self.tiles[index]
-            prefill_work = put4(prefill_work, work.token, work.position, work.table, work.size)
+            task = &self.decodes[index]
+            row = &step.rows[task.row]
+            row.first_item = used
+            for split in range(row.items):
+                items[used] = DecodeWork(row.token, row.position, task.table, split, row.items, row.count)
+                used += 1
+        memset(items + used, 0, (step.shape.decode_items - used) * sizeof(DecodeWork))
         return 0
 
-    cdef int rank(self, vector[Work]& items) except -1 nogil:
-        """Fill `order` with the items' indices, heaviest first, by a counting sort."""
+    cdef int write_prefill_work(self, Step* step, PrefillWork* items) except -1 nogil:
+        cdef AttentionTask* task
+        cdef Row* row
+        cdef int index, count, used = 0
+        self.rank(self.tiles)
+        for index in self.order:
+            task = &self.tiles[index]
+            row = &step.rows[task.row]
+            count = min(<int>PREFILL_TILE, row.count - task.offset)
+            items[used] = PrefillWork(row.token + task.offset, row.position + task.offset, task.table, count)
+            used += 1
+        memset(items + used, 0, (step.shape.prefill_items - used) * sizeof(PrefillWork))
+        return 0
+
+    cdef void write_rows(self, Step* step, Row* rows) noexcept nogil:
+        """The step's rows, then one that covers the bucket's spare tokens and samples, then empty ones."""
+        cdef size_t used = step.rows.size()
+        cdef int tokens = step.shape.tokens - step.tokens, samples = step.shape.samples - step.samples
+        memcpy(rows, step.rows.data(), used * sizeof(Row))
+        rows[used] = Row(PADDING, step.tokens, tokens, 0, False, step.samples, samples, 0, 0, 0)
+        memset(rows + used + 1, 0, (step.shape.rows - used) * sizeof(Row))
+
+    cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil:
+        """Write the rows' block tables back to back, and return their bytes."""
+        cdef size_t index, entries, used = 0
+        cdef Row* row
+        for index in range(step.rows.size()):
+            row = &step.rows[index]
+            entries = ceil_div(row.position + row.count, BLOCK_TOKENS)
+            memcpy(tables + used, self.batch.sequences[row.slot].tables[group].blocks.data(), entries * sizeof(int32_t))
+            used += entries
+        return used * sizeof(int32_t)
+
+    cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil:
+        """Fill `order` with the tasks' indices, heaviest first, by a counting sort."""
         cdef int heaviest = 0, lightest = INT_MAX
         cdef size_t index
         cdef int* place
-        self.order.resize(items.size())
-        if items.empty():
+        self.order.resize(tasks.size())
+        if tasks.empty():
             return 0
-        for index in range(items.size()):
-            heaviest, lightest = max(heaviest, items[index].weight), min(lightest, items[index].weight)
+        for index in range(tasks.size()):
+            heaviest, lightest = max(heaviest, tasks[index].weight), min(lightest, tasks[index].weight)
         self.places.assign(heaviest - lightest + 2, 0)
-        for index in range(items.size()):
-            self.places[heaviest - items[index].weight + 1] += 1
+        for index in range(tasks.size()):
+            self.places[heaviest - tasks[index].weight + 1] += 1
         for index in range(1, self.places.size()):
             self.places[index] += self.places[index - 1]
-        for index in range(items.size()):
-            place = &self.places[heaviest - items[index].weight]
+        for index in range(tasks.size()):
+            place = &self.places[heaviest - tasks[index].weight]
             self.order[place[0]] = index
             place[0] += 1
         return 0
 
 
-cdef Layout lay_out(Shape shape) noexcept nogil:
-    """Each array starts on a 16-byte boundary."""
-    cdef Layout at
-    at.decode_work = round_up(3 * shape.tokens, 4)
-    at.prefill_work = at.decode_work + round_up(6 * shape.decode_items, 4)
-    at.samples = at.prefill_work + 4 * shape.prefill_items
-    at.blocks = at.samples + 4 * shape.samples
+cdef PlanOffsets lay_out(Shape shape) noexcept nogil:
+    cdef PlanOffsets at
+    at.tokens = 0
+    at.samples = at.tokens + aligned(shape.tokens * sizeof(Token))
+    at.rows = at.samples + aligned(shape.samples * sizeof(Sample))
+    at.decode_work = at.rows + aligned((shape.rows + 1) * sizeof(Row))
+    at.prefill_work = at.decode_work + aligned(shape.decode_items * sizeof(DecodeWork))
+    at.block_tables = at.prefill_work + aligned(shape.prefill_items * sizeof(PrefillWork))
     return at
 
 
@@ -198,11 +255,5 @@ cdef inline int round_up(int count, int size) noexcept nogil:
     return ceil_div(count, size) * size
 
 
-cdef inline int32_t* put3(int32_t* record, int first, int second, int third) noexcept nogil:
-    record[0], record[1], record[2] = first, second, third
-    return record + 3
-
-
-cdef inline int32_t* put4(int32_t* record, int first, int second, int third, int fourth) noexcept nogil:
-    record[0], record[1], record[2], record[3] = first, second, third, fourth
-    return record + 4
+cdef inline size_t aligned(size_t nbytes) noexcept nogil:
+    return (nbytes + 15) // 16 * 16

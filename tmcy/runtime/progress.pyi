@@ -8,8 +8,9 @@ class Ending(IntEnum):
     LENGTH = 2
     NOT_FINITE = 3
     NOTHING_ALLOWED = 4
-    CANCELLED = 5
-    FAILED = 6
+    DISCARDED = 5
+    CANCELLED = 6
+    FAILED = 7
 
 class Progress:
     def __init__(self, ticket: int) -> None: ...

@@ -1,7 +1,6 @@
 """What one request has produced so far."""
 
 from libc.math cimport INFINITY
-from libc.string cimport memcpy
 
 from tmcy.runtime.sync cimport unix_microseconds
 
@@ -32,21 +31,31 @@ cdef class Progress:
 
     def tokens(self, size_t start=0):
         """The generated ids, from the `start`-th on."""
-        return self.tail(self.drawn, start, self.count.load())
+        cdef size_t count = self.count.load()
+        cdef vector[int32_t] ids
+        self.guard.lock()
+        try:
+            ids.assign(self.ids.begin() + min(start, count), self.ids.begin() + count)
+        finally:
+            self.guard.unlock()
+        return ids
 
     def logprobs(self, size_t start=0):
-        """A dict from id to logprob for each of `tokens(start)`, without the ids that could not be drawn."""
+        """A dict from id to logprob for each of `tokens(start)`, without the ids that could not be sampled."""
         cdef size_t count = self.count.load(), at
         cdef size_t width = self.width if count else 0  # set with the first token
-        cdef float value
-        cdef vector[int32_t] entries = self.tail(self.entries, 2 * width * start, 2 * width * count)
+        cdef vector[Logprob] entries
+        self.guard.lock()
+        try:
+            entries.assign(self.entries.begin() + width * min(start, count), self.entries.begin() + width * count)
+        finally:
+            self.guard.unlock()
         rows = []
-        for at in range(entries.size() // 2):
-            memcpy(&value, &entries[2 * at + 1], sizeof(float))
+        for at in range(entries.size()):
             if at % width == 0:
-                rows.append({entries[2 * at]: value})
-            elif value != -INFINITY:
-                rows[-1][entries[2 * at]] = value
+                rows.append({entries[at].token: entries[at].value})
+            elif entries[at].value != -INFINITY:
+                rows[-1][entries[at].token] = entries[at].value
         return rows
 
     def watch(self):
@@ -61,34 +70,28 @@ cdef class Progress:
         """End a request that the loop does not hold. False if it had ended before."""
         return self.c_end(ending)
 
-    cdef int append(self, int32_t token, const int32_t* entries, int width) except -1 nogil:
+    cdef int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil:
         """Add a token and its `width` logprob entries. Most tokens take no lock, which would double their cost."""
         cdef size_t count = self.count.load()
         if count == 0:
             self.width = width
             self.metrics.first_token.store(unix_microseconds())
-        if width or count == self.drawn.size():
+        if width or count == self.ids.size():
             self.guard.lock()
             try:
-                if count == self.drawn.size():
-                    self.drawn.resize(max(2 * count, <size_t>64))
-                self.entries.insert(self.entries.end(), entries, entries + 2 * width)
+                if count == self.ids.size():
+                    self.ids.resize(max(2 * count, <size_t>64))
+                self.entries.insert(self.entries.end(), entries, entries + width)
             finally:
                 self.guard.unlock()
-        self.drawn[count] = token
+        self.ids[count] = token
         self.count.store(count + 1)
         return 0
+
+    cdef void reach(self, int position) noexcept nogil:
+        """Raise `positions`. Computing a preempted sequence again does not lower it."""
+        self.reached.store(max(self.reached.load(), position))
 
     cdef bint c_end(self, int ending) noexcept nogil:
         self.metrics.finished.set_once(unix_microseconds())
         return self.ended.set_once(ending)
-
-    cdef vector[int32_t] tail(self, vector[int32_t]& values, size_t start, size_t end) except *:
-        cdef vector[int32_t] copied
-        self.guard.lock()
-        try:
-            if start < end:
-                copied.assign(values.begin() + start, values.begin() + end)
-        finally:
-            self.guard.unlock()
-        return copied

@@ -3,76 +3,120 @@
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
+# Up to `Logprob`, these mirror tmcy.backend.layouts, which describes them. A test compares every field.
 
-# These three mirror tmcy.backend.layouts.
 cdef enum:
     BLOCK_TOKENS = 64
     PREFILL_TILE = 128
     PADDING = -1
 
 
-# The part of a sequence that one step computes.
-cdef struct Chunk:
-    int slot
-    int token  # its first token's index in the step
-    int position
-    int count
-    int tapped  # from this position on, the caller still wants outputs
-    int sample  # its row of logits, or -1 if it draws nothing
-    int logprobs_at
+cdef struct Row:
+    int32_t slot, token, count, position, follows, sample, samples, logprobs_at, first_item, items
 
 
-# Where a sequence's full blocks stand in the prefix index.
-cdef struct Chain:
-    int64_t space  # blocks are shared only within a space
-    int64_t parent  # the identity of the last block linked, or a negative root
-    int blocks  # how many are linked
+cdef struct Token:
+    int32_t slot, position, rope_length
 
 
-# A request, from ADD to DEL. Its counts include the steps in flight.
+cdef struct DecodeWork:
+    int32_t token, position, table, split, splits, count
+
+
+cdef struct PrefillWork:
+    int32_t token, position, table, count
+
+
+cdef struct Sample:
+    int32_t token, slot, length, logprobs_at
+
+
+cdef struct SampledToken:
+    int32_t token, outcome
+
+
+cdef struct Logprob:
+    int32_t token
+    float value
+
+
+# One sequence's blocks in one cache group. Entry i is for positions 64 i .. 64 i + 63.
+cdef struct BlockTable:
+    vector[int32_t] blocks
+    int first_held  # the entries before this have been given up
+    int cached  # the entries before this have been offered to the prefix tree
+
+
+# Sequences share cached blocks only if both fields agree. See tmcy.core.request.CacheSalt.
+cdef struct Salt:
+    int64_t id
+    int64_t variant
+
+
+# A request, from ADD to DEL. The device's length for its slot is between keys.size() and that plus `pending`.
 cdef struct Sequence:
     void* progress  # a borrowed Progress
-    vector[int32_t] keys  # an identity for each token that the host has seen
-    vector[int32_t] blocks  # empty until it starts, and after preemption
-    Chain chain
-    int64_t root
+    vector[int32_t] keys  # one for each token that the host has seen: the prompt's, then the accepted ids
     int prompt_length
     int max_length
-    int length  # the prompt and the draws
-    int computed  # positions with keys and values in `blocks`
-    int patched_until  # positions before this may have embeddings from the caller
-    int tapped_from  # the caller still wants outputs for these positions
-    int tapped_until
-    int logprobs  # entries for each draw
+    int64_t priority
+    int pending  # the most tokens that the steps in flight can add
+    int rows_in_flight
+    int64_t last_step  # the slot is in use until this step has been read
+    int ending  # an Ending; 0 while it runs
+
+    int logprobs  # entries for each sampled token
     bint processed
     bint guided
-    bint transient  # its space ends with it
-    bint scattered  # its space may have cached blocks that it does not hold
-    bint spent  # its last step has been scheduled
-    int ending  # an Ending; 0 while it runs
-    int64_t last_step  # the slot is in use until this step has been read
+    bint has_drafts  # its latest step leaves draft tokens after its newest token
+    int embeddings_until  # positions before this may have input embeddings
+    int outputs_from  # the caller still wants outputs for these positions
+    int outputs_until
+
+    bint running  # it holds blocks: false until it starts, and after preemption
+    int computed  # the most positions that its blocks hold when the steps in flight have run
+    int reserved  # positions that its tables have room for
+    int settled  # how many full blocks it had when it last cached and trimmed them
+    vector[BlockTable] tables  # by cache group
+    vector[int32_t] path  # the prefix tree's node for each of its first full blocks
+    Salt salt
+    bint transient  # its salt ends with it
+    bint left_blocks  # its salt may have cached blocks that it does not hold
 
 
 # The sizes that a step's kernels are launched with: exact, or those of a graph.
 cdef struct Shape:
+    int rows
     int tokens
     int decode_items
     int prefill_items
     int samples
+    int query_tokens  # the most in a decoding row
 
 
 cdef struct Step:
-    vector[Chunk] chunks
+    vector[Row] rows
     int tokens
     int samples
     int logprob_entries
     bint processed  # some row's logits are changed before sampling
     bint guided
-    bint patched  # some row brings embeddings
-    bint tapped  # some row takes outputs
-    bint eager
+    bint has_embeddings
+    bint has_outputs
+    bint drafts  # it ends by drafting tokens for the next step
+    bint eager  # it is launched from Python, not replayed as a graph
     Shape shape
 
 
 cdef inline int ceil_div(int count, int size) noexcept nogil:
     return <int>((<unsigned>count + size - 1) // <unsigned>size)
+
+
+cdef inline int upper_length(const Sequence* sequence) noexcept nogil:
+    """Its length if every token in flight is accepted."""
+    return <int>sequence.keys.size() + sequence.pending
+
+
+cdef inline bint is_decoding(const Row* row) noexcept nogil:
+    """Whether the row is one token, or a token and its drafts."""
+    return row.count == 1 or row.samples > 1

@@ -38,7 +38,22 @@ cdef class RequestMetrics:
     def preemptions(self):
         return self.preempted.load()
 
+    @property
+    def draft_tokens(self):
+        """The draft tokens that were verified."""
+        return self.drafted.load()
+
+    @property
+    def accepted_tokens(self):
+        """Those of `draft_tokens` that became output."""
+        return self.accepted.load()
+
+    cdef void count_drafts(self, int drafted, int accepted) noexcept nogil:
+        self.drafted.store(self.drafted.load() + drafted)
+        self.accepted.store(self.accepted.load() + accepted)
+
     def __repr__(self):
         names = "enqueue_time", "scheduled_time", "first_token_time", "finish_time", "cached_tokens", "preemptions"
+        names += "draft_tokens", "accepted_tokens"
         fields = ", ".join([f"{name}={getattr(self, name)}" for name in names])
         return f"RequestMetrics({fields})"

@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 
 
 cdef class RequestQueue:
-    """A bounded queue of tickets, lowest first, on which the idle step loop sleeps.
+    """A bounded queue of tickets, by priority and then lowest first, on which the idle step loop sleeps.
 
     Whoever gets a ticket out, by `take` or by `remove`, is the one who must end its request. Every
     operation is logarithmic in the queue's length.
@@ -19,7 +19,12 @@ cdef class RequestQueue:
         """How many tickets have been pushed and not removed: those waiting, and those ever taken."""
         return self.accepted
 
-    def push(self, int64_t ticket, size_t nbytes, *, bint ready=True):
+    @property
+    def preparing(self):
+        """How many tickets wait for `promote`."""
+        return self.unready.size()
+
+    def push(self, int64_t ticket, size_t nbytes, *, int64_t priority=0, bint ready=True):
         """Add a request whose ADD will stage `nbytes`. False if the queue is full.
 
         One that is not `ready` holds its place, but is passed over until `promote`.
@@ -29,30 +34,32 @@ cdef class RequestQueue:
         if has_room:
             self.accepted += 1
             if ready:
-                self.ready[ticket] = nbytes
+                self.ready[Place(priority, ticket)] = nbytes
             else:
-                self.unready[ticket] = nbytes
+                self.unready[Place(priority, ticket)] = nbytes
         self.unlock_changed()
         return has_room
 
-    def promote(self, int64_t ticket):
+    def promote(self, int64_t ticket, int64_t priority=0):
         """Make a ticket ready, unless it has been removed."""
+        cdef Place place = Place(priority, ticket)
         self.guard.lock()
-        if self.unready.count(ticket):
-            self.ready[ticket] = self.unready[ticket]
-            self.unready.erase(ticket)
+        if self.unready.count(place):
+            self.ready[place] = self.unready[place]
+            self.unready.erase(place)
         self.unlock_changed()
 
-    def remove(self, int64_t ticket):
+    def remove(self, int64_t ticket, int64_t priority=0):
         """Withdraw a ticket. False if it is no longer here."""
+        cdef Place place = Place(priority, ticket)
         self.guard.lock()
-        cdef bint found = self.ready.erase(ticket) + self.unready.erase(ticket)
+        cdef bint found = self.ready.erase(place) + self.unready.erase(place)
         self.accepted -= found
         self.unlock_changed()
         return found
 
     def take(self, size_t count, size_t nbytes):
-        """The oldest ready tickets: at most `count`, which together stage at most `nbytes`."""
+        """The first ready tickets: at most `count`, which together stage at most `nbytes`."""
         cdef vector[int64_t] taken
         taken.reserve(count)
         self.guard.lock()
@@ -60,7 +67,7 @@ cdef class RequestQueue:
             if dereference(self.ready.begin()).second > nbytes:
                 break
             nbytes -= dereference(self.ready.begin()).second
-            taken.push_back(dereference(self.ready.begin()).first)
+            taken.push_back(dereference(self.ready.begin()).first.second)
             self.ready.erase(self.ready.begin())
         self.unlock_changed()
         return taken

@@ -1,22 +1,28 @@
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from enum import IntEnum
+from typing import Any, Protocol, TypeAlias
 
-from tmcy.runtime.phase import Phase
 from tmcy.runtime.planner import Planner
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler
 from tmcy.runtime.signal_queue import SignalQueue
 
-_Launch: TypeAlias = tuple[int, int, int, int, bool, bool, bool, bool, bool]
+_Record: TypeAlias = dict[str, Any]
+
+class Stage(IntEnum):
+    TARGET = 1
+    HEAD = 2
+    VERIFY = 4
+    DRAFT = 8
 
 class _Host(Protocol):
     def admit(self, phase: int, /) -> None: ...
-    def capture(self, phase: int, launch: _Launch, /) -> int: ...
-    def launch(self, phase: int, launch: _Launch, chunks: list[tuple[int, ...]], /) -> None: ...
-    def tap(self, phase: int, chunks: list[tuple[int, ...]], /) -> None: ...
-    def constrain(self, phase: int, rows: list[tuple[int, int]], /) -> list[int]: ...
+    def capture(self, descriptor: _Record, /) -> int: ...
+    def launch(self, descriptor: _Record, rows: list[_Record], /) -> None: ...
+    def constrain(self, phase: int, rows: list[_Record], /) -> tuple[Sequence[int], Sequence[int]]: ...
+    def write_outputs(self, phase: int, rows: list[_Record], /) -> None: ...
+    def release(self, slots: list[int], /) -> Sequence[int]: ...
     def agree(self, endings: list[tuple[int, int]], /) -> list[tuple[int, int]]: ...
-    def release(self, slots: list[int], /) -> None: ...
 
 class StepLoop:
     def __init__(
@@ -25,7 +31,6 @@ class StepLoop:
         signals: SignalQueue,
         scheduler: Scheduler,
         planner: Planner,
-        phases: Sequence[Phase],
         *,
         lockstep: bool = False,
     ) -> None: ...

@@ -1,27 +1,36 @@
 """The loop that turns requests into steps, and steps into tokens."""
 
-from libc.stdint cimport int32_t, int64_t, uintptr_t
-from libcpp.map cimport map
-from libcpp.pair cimport pair
+from libc.stdint cimport int64_t, uintptr_t
+from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
-from tmcy.runtime.batch_table cimport BatchTable
+from tmcy.runtime.batch cimport Batch
 from tmcy.runtime.metrics_board cimport Figures
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.planner cimport Planner
-from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, Progress
-from tmcy.runtime.records cimport Chunk, Sequence, Step
+from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, STOP, Progress
+from tmcy.runtime.records cimport Row, Sequence, Shape, Step
 from tmcy.runtime.request_queue cimport RequestQueue
 from tmcy.runtime.scheduler cimport Scheduler
 from tmcy.runtime.signal_queue cimport SignalQueue
 from tmcy.runtime.sync cimport Atomic, steady_nanoseconds
 
-ctypedef pair[int64_t, int64_t] GraphKey
 
-# The halves of a step. They are launched apart when grammar masks come between them.
-cdef enum:
-    MODEL = 1
-    SAMPLING = 2
+# The parts of a step, in order. A launch runs a set of them.
+cpdef enum Stage:
+    TARGET = 1  # positions, embeddings and the model's layers
+    HEAD = 2  # logits
+    VERIFY = 4  # sampling, which accepts the drafts that it agrees with
+    DRAFT = 8  # drafts for the next step
+
+
+# Everything that decides a launch's kernels and their arguments, and so the key of its graph. It has no padding.
+cdef struct BatchDescriptor:
+    int phase
+    int stages
+    Shape shape
+    bint processed, logprobs, guided
 
 
 cdef class StepLoop:
@@ -29,53 +38,47 @@ cdef class StepLoop:
 
     It calls `host` for what only Python can do, and a steady decode step needs none of that:
 
-        host.admit(phase)                    requests wait and a slot is vacant
-        host.capture(phase, launch)          a graph is needed for the first time; returns its address
-        host.launch(phase, launch, chunks)   the step is too large for a graph, or has embeddings
-        host.tap(phase, chunks)              after the step's kernels, some rows want outputs
-        host.constrain(phase, rows)          guided rows need masks; returns the slots whose grammar failed
-        host.release(slots)                  requests with a grammar or tensors leave
+        host.admit(phase)                requests wait and a slot is vacant
+        host.capture(descriptor)         a graph is needed for the first time; returns its address
+        host.launch(descriptor, rows)    the step is too large for a graph, or `rows` have input embeddings
+        host.constrain(phase, rows)      `rows` need grammar masks; returns the slots that failed, and the late
+        host.write_outputs(phase, rows)  after the step's kernels, the callers of `rows` want outputs
+        host.release(slots)              requests with a grammar or arrays leave; returns those that overflowed
 
-    `launch` is a shape (tokens, decode items, prefill items, samples) and then five flags: model,
-    sampling, processed, logprobs and guided. `chunks` has (slot, token, position, count, tapped,
-    sample), and `rows` has (row of logits, slot).
+    A descriptor is a `BatchDescriptor` and a row a `Row`, each as a dict.
 
     With `lockstep` it is one of several loops that must make the same steps. They do, given the same
-    newcomers and interruptions, so each turn calls `admit` and then
+    new requests and interruptions, so each turn calls `admit` and then
 
-        host.agree(endings)                  has this loop's (slot, Ending) pairs; returns the leader's
+        host.agree(endings)              has this loop's (slot, Ending) pairs; returns the leader's
     """
 
     cdef object host
     cdef RequestQueue queue
     cdef SignalQueue signals
     cdef Scheduler scheduler
-    cdef BatchTable table
+    cdef Batch batch
     cdef Planner planner
     cdef Figures* figures
-    cdef tuple owned_phases
     cdef vector[void*] phases
-    cdef map[GraphKey, uintptr_t] graphs
-    cdef int64_t steps_read
-    cdef vector[int] leaving
-    cdef vector[void*] leavers
-    cdef vector[int64_t] advanced, ended
+    cdef unordered_map[string, uintptr_t] graphs
+    cdef string graph_key
+    cdef vector[int64_t] ended
     cdef bint lockstep, called_python
     cdef Atomic halted
     cdef int64_t waited_ns
 
     def __cinit__(self, RequestQueue queue not None, SignalQueue signals not None, Scheduler scheduler not None,
-                  Planner planner not None, phases, *, bint lockstep=False):
+                  Planner planner not None, *, bint lockstep=False):
         self.lockstep = lockstep
         self.queue = queue
         self.signals = signals
         self.scheduler = scheduler
-        self.table = scheduler.table
-        self.figures = &scheduler.board.draft
+        self.batch = scheduler.batch
+        self.figures = &scheduler.board.current
         self.planner = planner
-        self.owned_phases = tuple(phases)
-        for phase in self.owned_phases:
-            self.phases.push_back(<void*><Phase?>phase)
+        for phase in self.batch.phases:
+            self.phases.push_back(<void*>phase)
 
     def run(self, host, *, bint until_idle=False):
         """Serve until the queue is interrupted, or if asked, until idle. Returns whether it is idle.
@@ -116,31 +119,28 @@ cdef class StepLoop:
         self.scheduler.report()
 
     cdef bint is_idle(self) noexcept nogil:
-        return self.table.order.empty() and self.steps_read == self.table.next_step
-
-    cdef void* phase_of(self, int64_t step) noexcept nogil:
-        return self.phases[step % self.phases.size()]
+        return self.batch.order.empty() and self.batch.in_flight.empty()
 
     cdef int turn(self) except -1 nogil:
         """Submit one step if there is work, and read steps until a phase is free for the next."""
         cdef int64_t began = steady_nanoseconds()
-        cdef int64_t submitted = self.table.next_step
-        cdef int64_t admitted = self.table.admitted
-        cdef Step* step = &(<Phase>self.phase_of(submitted)).step
+        cdef int64_t admitted = self.batch.admitted
+        cdef void* phase = self.phases[self.batch.next_step() % self.phases.size()]
+        cdef Step* step = &(<Phase>phase).step
         self.called_python, self.waited_ns = False, 0
 
-        if self.lockstep or (self.queue.available.load() and not self.table.vacant.empty()):
-            self.admit(submitted % self.phases.size())
+        if self.lockstep or (self.queue.available.load() and not self.batch.vacant.empty()):
+            self.admit((<Phase>phase).index)
         if self.lockstep:
             self.agree()
         else:
             self.end_interrupted()
         self.scheduler.schedule(step)
-        if step.tokens or self.table.admitted > admitted:  # a newcomer's state goes up even if it must wait
-            self.submit(<Phase>self.phase_of(submitted))
-            self.read_until(submitted + 2 - self.phases.size())
+        if step.tokens or self.batch.admitted > admitted:  # a new request's state goes up even if it must wait
+            self.submit(<Phase>phase)
+            self.read_all_but(self.phases.size() - 1)
         else:
-            self.read_until(submitted)
+            self.read_all_but(0)
         self.retire()
 
         cdef int64_t busy_ns = steady_nanoseconds() - began - self.waited_ns
@@ -152,115 +152,84 @@ cdef class StepLoop:
 
     cdef int end_interrupted(self) except -1 nogil:
         cdef int slot, ending
-        cdef Sequence* sequence
-        for slot in self.table.order:
-            sequence = &self.table.sequences[slot]
-            ending = (<Progress>sequence.progress).interruption.load()
-            if ending and not sequence.ending:
-                self.scheduler.end(sequence, ending)
+        for slot in self.batch.order:
+            ending = (<Progress>self.batch.sequences[slot].progress).interruption.load()
+            if ending:
+                self.batch.c_end(slot, ending)
         return 0
 
     cdef int submit(self, Phase phase) except -1 nogil:
+        """SETUP, FORWARD and FETCH."""
         cdef Step* step = &phase.step
+        cdef int model = TARGET | HEAD if step.samples else TARGET
+        cdef int generation = 0 if not step.samples else VERIFY | DRAFT if step.drafts else VERIFY
         self.figures.steps += 1
-        self.figures.overlapped_steps += self.steps_read < self.table.next_step
-        phase.upload(self.planner.pack(step, phase.plan.host) if step.tokens else 0)
+        self.figures.overlapped_steps += not self.batch.in_flight.empty()
+        self.batch.submit(phase)
+        if step.tokens:
+            self.planner.pack(phase)
+        phase.c_upload()
         if step.guided:
-            # The masks depend on the previous draws. The model pass hides both reading and masking.
-            self.launch(phase, MODEL)
-            self.read_until(self.table.next_step)
+            # The masks depend on the previous step's tokens. The model's pass hides both reading and masking.
+            self.launch(phase, model)
+            self.read_all_but(1)
             self.constrain(phase)
-            phase.upload(0)
-            self.launch(phase, SAMPLING)
+            phase.c_upload()
+            self.launch(phase, generation)
         elif step.tokens:
-            self.launch(phase, MODEL | SAMPLING if step.samples else MODEL)
-        if step.tapped:
-            self.tap(phase)
-        phase.download()
-        self.table.next_step += 1
-        return 0
+            self.launch(phase, model | generation)
+        if step.has_outputs:
+            self.write_outputs(phase)
+        return phase.c_fetch()
 
-    cdef int launch(self, Phase phase, int halves) except -1 nogil:
+    cdef int launch(self, Phase phase, int stages) except -1 nogil:
         cdef Step* step = &phase.step
+        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, False, False, False)
+        if stages & VERIFY:
+            descriptor.processed, descriptor.guided = step.processed, step.guided
+            descriptor.logprobs = step.logprob_entries > 0
         if step.eager:
-            return self.launch_eagerly(phase, halves)
-        cdef GraphKey key = graph_key(step, phase.index, halves)
-        if not self.graphs.count(key):
-            self.capture(phase, halves, key)
+            return self.launch_eagerly(step, descriptor)
+        self.graph_key.assign(<const char*>&descriptor, sizeof(descriptor))
+        if not self.graphs.count(self.graph_key):
+            self.capture(descriptor)
         self.figures.graph_replays += 1
-        return phase.replay(self.graphs[key])
+        return phase.replay(self.graphs[self.graph_key])
 
-    cdef int read_until(self, int64_t count) except -1 nogil:
-        while self.steps_read < count:
-            self.read(<Phase>self.phase_of(self.steps_read))
-            self.steps_read += 1
-        return 0
-
-    cdef int read(self, Phase phase) except -1 nogil:
-        """Wait for a step's download, and give its draws to their requests."""
-        cdef int64_t began = steady_nanoseconds()
-        phase.wait()
-        self.waited_ns += steady_nanoseconds() - began
-        if self.halted.load():
-            raise RuntimeError("the step was abandoned")
-        cdef Chunk chunk
-        cdef Sequence* sequence
-        cdef int end
-        for chunk in phase.step.chunks:
-            sequence = &self.table.sequences[chunk.slot]
-            if sequence.ending:  # it ended after this step was submitted
-                continue
-            end = chunk.position + chunk.count
-            if chunk.tapped < end:
-                (<Progress>sequence.progress).reached.store(end)
-            if chunk.sample >= 0:
-                self.accept(sequence, phase.draws.host + 2 * chunk.sample, phase.logprobs.host + 2 * chunk.logprobs_at)
-            elif end == sequence.max_length:
-                self.scheduler.end(sequence, LENGTH)
-        return 0
-
-    cdef int accept(self, Sequence* sequence, const int32_t* draw, const int32_t* logprobs) except -1 nogil:
-        cdef int32_t token = draw[0], ending = draw[1]
-        if ending < NOT_FINITE:
-            sequence.keys.push_back(token)
-            (<Progress>sequence.progress).append(token, logprobs, sequence.logprobs)
-            self.figures.generated_tokens += 1
-            if not ending and <int>sequence.keys.size() == sequence.max_length:
-                ending = LENGTH
-        if ending:
-            self.scheduler.end(sequence, ending)
-        elif (<Progress>sequence.progress).watched.load():
-            self.advanced.push_back((<Progress>sequence.progress).ticket)
+    cdef int read_all_but(self, size_t count) except -1 nogil:
+        """UPDATE, until only `count` steps are in flight."""
+        cdef int64_t began
+        while self.batch.in_flight.size() > count:
+            began = steady_nanoseconds()
+            (<Phase>self.batch.in_flight.front()).c_wait()
+            self.waited_ns += steady_nanoseconds() - began
+            if self.halted.load():
+                raise RuntimeError("the step was abandoned")
+            self.batch.c_update()
         return 0
 
     cdef int retire(self) except -1 nogil:
-        """Vacate the slots of ended sequences that no step in flight names."""
+        """DEL for the ended sequences that no step in flight names."""
         cdef int slot
         cdef Sequence* sequence
-        cdef bint modules_hold_some = False
-        for slot in self.table.order:
-            sequence = &self.table.sequences[slot]
-            if sequence.ending and sequence.last_step < self.steps_read:
-                self.leaving.push_back(slot)
-                self.leavers.push_back(sequence.progress)
-                if sequence.guided or sequence.patched_until > 0 or sequence.tapped_until > 0:
-                    modules_hold_some = True
-        if modules_hold_some:
-            self.release()
-        if not self.leaving.empty():
-            self.table.remove(self.leaving)
+        self.scheduler.reclaim()
+        self.batch.c_retire()
+        for slot in self.batch.leaving:
+            sequence = &self.batch.sequences[slot]
+            if sequence.guided or sequence.embeddings_until or sequence.outputs_until:
+                return self.release()
         return 0
 
     cdef int announce(self) except -1 nogil:
         """Publish the figures before the endings, so that whoever sees a request end sees its resources back."""
-        cdef size_t index
+        cdef int slot
+        cdef Sequence* sequence
         self.scheduler.report()
-        for index in range(self.leaving.size()):
-            self.ended.push_back((<Progress>self.leavers[index]).ticket)
-            (<Progress>self.leavers[index]).c_end(self.table.sequences[self.leaving[index]].ending)
-        self.leaving.clear()
-        self.leavers.clear()
-        self.signals.post(self.advanced, self.ended)
+        for slot in self.batch.leaving:
+            sequence = &self.batch.sequences[slot]
+            self.ended.push_back((<Progress>sequence.progress).ticket)
+            (<Progress>sequence.progress).c_end(sequence.ending)
+        self.signals.post(self.batch.advanced, self.ended)
         return 0
 
     # The calls into Python.
@@ -273,76 +242,64 @@ cdef class StepLoop:
     cdef int agree(self) except -1 with gil:
         cdef int slot, ending
         endings = []
-        for slot in self.table.order:
-            ending = (<Progress>self.table.sequences[slot].progress).interruption.load()
-            if ending and not self.table.sequences[slot].ending:
+        for slot in self.batch.order:
+            ending = (<Progress>self.batch.sequences[slot].progress).interruption.load()
+            if ending and not self.batch.sequences[slot].ending:
                 endings.append((slot, ending))
         for slot, ending in self.host.agree(endings):
-            self.scheduler.end(&self.table.sequences[slot], ending)
+            self.batch.c_end(slot, ending)
         return 0
 
-    cdef int capture(self, Phase phase, int halves, GraphKey key) except -1 with gil:
+    cdef int capture(self, BatchDescriptor descriptor) except -1 with gil:
         self.called_python = True
-        cdef uintptr_t graph = self.host.capture(phase.index, describe(&phase.step, halves))
-        self.graphs[key] = graph
+        cdef uintptr_t graph = self.host.capture(descriptor)
+        self.graphs[self.graph_key] = graph
         self.figures.graph_captures += 1
         return 0
 
-    cdef int launch_eagerly(self, Phase phase, int halves) except -1 with gil:
+    cdef int launch_eagerly(self, Step* step, BatchDescriptor descriptor) except -1 with gil:
+        cdef Row row
         self.called_python = True
-        self.host.launch(phase.index, describe(&phase.step, halves), self.exchanging_chunks(&phase.step))
+        rows = [row for row in step.rows if row.position < self.batch.sequences[row.slot].embeddings_until]
+        self.host.launch(descriptor, rows)
         return 0
-
-    cdef int tap(self, Phase phase) except -1 with gil:
-        self.called_python = True
-        self.host.tap(phase.index, self.exchanging_chunks(&phase.step))
-        return 0
-
-    cdef list exchanging_chunks(self, Step* step):
-        """Those of running sequences that may have embeddings or outputs."""
-        cdef Chunk chunk
-        cdef Sequence* sequence
-        chunks = []
-        for chunk in step.chunks:
-            sequence = &self.table.sequences[chunk.slot]
-            if not sequence.ending and chunk.position < max(sequence.patched_until, sequence.tapped_until):
-                chunks.append((chunk.slot, chunk.token, chunk.position, chunk.count, chunk.tapped, chunk.sample))
-        return chunks
 
     cdef int constrain(self, Phase phase) except -1 with gil:
-        cdef Chunk chunk
+        cdef Row* row
+        cdef Sequence* sequence
+        cdef size_t index
+        self.called_python = True
+        rows, indices = [], {}
+        for index in range(phase.step.rows.size()):
+            row = &phase.step.rows[index]
+            sequence = &self.batch.sequences[row.slot]
+            if row.samples and sequence.guided and not sequence.ending:
+                rows.append(row[0])
+                indices[row.slot] = index
+        failed, late = self.host.constrain(phase.index, rows)
+        for slot in failed:
+            self.batch.c_end(slot, FAILED)
+        for slot in late:
+            self.scheduler.postpone_sample(&phase.step.rows[indices[slot]])
+        return 0
+
+    cdef int write_outputs(self, Phase phase) except -1 with gil:
+        cdef Row row
         cdef Sequence* sequence
         self.called_python = True
         rows = []
-        for chunk in phase.step.chunks:
-            sequence = &self.table.sequences[chunk.slot]
-            if chunk.sample >= 0 and sequence.guided and not sequence.ending:
-                rows.append((chunk.sample, chunk.slot))
-        for slot in self.host.constrain(phase.index, rows):
-            self.scheduler.end(&self.table.sequences[slot], FAILED)
+        for row in phase.step.rows:
+            sequence = &self.batch.sequences[row.slot]
+            if not sequence.ending and row.position < sequence.outputs_until:
+                rows.append(row)
+                sequence.outputs_from = max(sequence.outputs_from, row.position + row.count)
+        self.host.write_outputs(phase.index, rows)
         return 0
 
     cdef int release(self) except -1 with gil:
+        cdef int slot
         self.called_python = True
-        self.host.release(self.leaving)
+        for slot in self.host.release(self.batch.leaving):
+            if self.batch.sequences[slot].ending in (STOP, LENGTH):
+                self.batch.sequences[slot].ending = NOT_FINITE
         return 0
-
-
-cdef int flags(Step* step, int halves) noexcept nogil:
-    """Bits for model, sampling, processed, logprobs and guided. The last three matter only to sampling."""
-    if not halves & SAMPLING:
-        return halves
-    return halves | step.processed << 2 | (step.logprob_entries > 0) << 3 | step.guided << 4
-
-
-cdef GraphKey graph_key(Step* step, int phase, int halves) noexcept nogil:
-    cdef GraphKey key
-    key.first = (<int64_t>step.shape.tokens << 32) + step.shape.decode_items
-    key.second = (<int64_t>step.shape.samples << 32) + (step.shape.prefill_items << 8)
-    key.second += phase << 5 | flags(step, halves)
-    return key
-
-
-cdef tuple describe(Step* step, int halves):
-    shape = step.shape.tokens, step.shape.decode_items, step.shape.prefill_items, step.shape.samples
-    return (*shape, *[bool(flags(step, halves) >> bit & 1) for bit in range(5)])

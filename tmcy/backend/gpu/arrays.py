@@ -54,6 +54,10 @@ def find_extremes(launcher: Launcher, values: Array, out: Array) -> None:
     )
 
 
+def flag_non_finite(launcher: Launcher, values: Array, out: Array) -> None:
+    _spread(launcher, "flag_non_finite", values.size, values=values, out=out, count=values.size, **_elements(values))
+
+
 def fill_normal(launcher: Launcher, out: Array, mean: float, std: float, seed: int) -> None:
     _spread(launcher, "fill_normal", out.size, out=out, count=out.size, seed=seed, mean=mean, std=std, **_elements(out))
 

@@ -17,7 +17,7 @@ from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Linear
 from tmcy.backend.quantized import Fp8
-from tmcy.runtime.cuda_driver import CudaError
+from tmcy.runtime.cuda_driver import CudaError, count_communicators
 from tmcy.runtime.launch import MatmulLaunch
 
 WORKSPACE_BYTES = 32 << 20
@@ -37,9 +37,13 @@ _HEURISTIC_RESULT_BYTES, _ALGORITHM_BYTES = 96, 64
 
 
 @cache
-def _library() -> ctypes.PyDLL:
-    """A PyDLL keeps the GIL during calls; these are short, and getting it back may not be."""
-    return ctypes.PyDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+def _load(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
+    return kind(load_nvidia_dynamic_lib("cublasLt").abs_path)
+
+
+def _library() -> ctypes.CDLL:
+    """A PyDLL keeps the GIL during calls, which `count_communicators` says when to do."""
+    return _load(ctypes.CDLL if count_communicators() else ctypes.PyDLL)
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -126,6 +126,9 @@ class CudaDevice:
         lowest, highest = self.to_host(result).tolist()
         return lowest, highest
 
+    def flag_non_finite(self, values: Array, *, out: Array) -> None:
+        arrays.flag_non_finite(self.launcher, values, out)
+
     def read_files(self, extents: Sequence[Extent]) -> None:
         cupy.cuda.get_current_stream().synchronize()
         files.read_files(extents, self.activate)

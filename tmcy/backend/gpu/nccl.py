@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -17,6 +19,7 @@ from tmcy.backend.gpu import arrays
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
+from tmcy.runtime.cuda_driver import count_communicators
 from tmcy.runtime.launch import Launch
 
 # ncclRedOp_t and ncclDataType_t.
@@ -39,6 +42,8 @@ class NcclCollectives:
         self._aborted = False
         identity = group.all_gather(nccl.get_unique_id() if group.rank == 0 else None)[0]
         self._comm = nccl.NcclCommunicator(group.n_ranks, identity, group.rank)
+        count_communicators(+1)
+        weakref.finalize(self, count_communicators, -1)
         self._connect()
 
     def all_reduce(self, x: Array) -> None:
@@ -82,8 +87,7 @@ class NcclCollectives:
                 if self._aborted:
                     raise RuntimeError("the collectives have been aborted")
                 call(stream)
-            # A later launch may wait for this kernel while it holds the GIL. By then no peer may need
-            # the GIL to queue its own part.
+            # A peer that has failed must be noticed here, before a later launch waits for this kernel.
             self._group.all_gather(None)
 
         self._launcher.enqueue(_Call(submit))
@@ -98,6 +102,10 @@ class _Call(Launch):
 
 
 def _import_nccl() -> Any:
+    # By default NCCL maps the buffers of a captured collective into its peers, once and for good. A wake
+    # gives those addresses new pages, and the peers would go on using the old ones. NCCL reads this at its
+    # first captured collective.
+    os.environ["NCCL_GRAPH_REGISTER"] = "0"
     with suppress(RuntimeError):  # not in a wheel; CuPy may still find the system's
         pathfinder.load_nvidia_dynamic_lib("nccl")
     from cupy.cuda import nccl

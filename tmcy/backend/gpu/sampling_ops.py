@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.variants import LOGPROBS, RULES, SAMPLE
+from tmcy.backend.gpu.variants import LOGPROBS, POSITIONS, RULES, SAMPLE
 from tmcy.backend.interface import Arena
-from tmcy.backend.layouts import Array, SlotState
+from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.rounding import ceil_div
 
 CHUNK = 128  # logits to a chunk, as in select.cuh
@@ -30,12 +30,25 @@ def _slots(samples: Array, state: SlotState) -> dict[str, Any]:
 
 class CudaSamplingOps:
     def __init__(self, launcher: Launcher, vocab: int, arena: Arena, max_rows: int) -> None:
-        launcher.load([RULES, SAMPLE, LOGPROBS])
+        launcher.load([POSITIONS, RULES, SAMPLE, LOGPROBS])
         self._kernel, self._vocab = launcher.kernel, vocab
         chunks = ceil_div(vocab, CHUNK)
         self._slices = ceil_div(vocab, SLICE)
         self._row_bytes = 8 * chunks
         self._maxima = arena.empty((max_rows, chunks), np.int32)
+
+    def derive_positions(self, rows: Array, state: SlotState, *, samples: Array, plan: StepPlan | None) -> None:
+        self._kernel(POSITIONS, "derive_positions")(
+            (len(rows),),
+            128,
+            overlap=False,
+            rows=rows,
+            lengths=state.lengths,
+            settings=state.settings,
+            samples=samples,
+            tokens=plan and plan.tokens,
+            decode_work=plan and plan.decode_work,
+        )
 
     def process(self, logits: Array, samples: Array, state: SlotState, masks: Array | None, *, out: Array) -> None:
         if out.shape[1] != logits.shape[1]:
@@ -51,13 +64,13 @@ class CudaSamplingOps:
             **_slots(samples, state),
         )
 
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
+    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
         if len(samples) > len(self._maxima):
             raise ValueError(f"a step has {len(samples)} rows to sample; there is room for {len(self._maxima)}")
         fields: dict[str, Any] = _slots(samples, state) | {
             "logits": logits,
             "maxima": self._maxima,
-            "draws": draws,
+            "sampled": sampled,
             "cutoffs": cutoffs,
             "vocab": self._vocab,
             "stride": logits.shape[1],
@@ -65,8 +78,10 @@ class CudaSamplingOps:
         self._kernel(SAMPLE, "scan_logits")((self._slices, len(samples)), 256, **fields)
         self._kernel(SAMPLE, "sample")((len(samples),), ROW_THREADS, shared_bytes=self._row_bytes, **fields)
 
-    def commit(self, samples: Array, state: SlotState, *, draws: Array) -> None:
-        self._kernel(RULES, "commit")((len(samples),), 32, draws=draws, **_slots(samples, state))
+    def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:
+        self._kernel(RULES, "commit")(
+            (len(samples),), 32, sampled=sampled, lengths=state.lengths, rows=len(samples), **_slots(samples, state)
+        )
 
     def logprobs(
         self,
@@ -74,7 +89,7 @@ class CudaSamplingOps:
         processed: Array,
         samples: Array,
         state: SlotState,
-        draws: Array,
+        sampled: Array,
         cutoffs: Array,
         *,
         out: Array,
@@ -85,7 +100,7 @@ class CudaSamplingOps:
             shared_bytes=self._row_bytes,
             raw=raw,
             processed=processed,
-            draws=draws,
+            sampled=sampled,
             cutoffs=cutoffs,
             out=out,
             vocab=self._vocab,

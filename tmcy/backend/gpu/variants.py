@@ -10,6 +10,7 @@ from tmcy.backend.gpu.tiling import Tiling
 from tmcy.backend.model_ops import Activation, Routing
 
 ARRAYS = Variant.of("arrays.cu")
+POSITIONS = Variant.of("sampling/positions.cu")
 RULES = Variant.of("sampling/rules.cu")
 SAMPLE = Variant.of("sampling/sample.cu")
 LOGPROBS = Variant.of("sampling/logprobs.cu")

@@ -98,6 +98,13 @@ class ReferenceDevice:
         self.driver.finish_current_stream()
         return int(array.min()), int(array.max())
 
+    def flag_non_finite(self, values: np.ndarray, *, out: np.ndarray) -> None:
+        def check() -> None:
+            if not np.isfinite(values).all():
+                out[0] = 1
+
+        self.driver.launch(check)
+
     def read_files(self, extents: Sequence[Extent]) -> None:
         self.driver.finish_current_stream()
         for extent in extents:

@@ -7,13 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tmcy.backend.layouts import PADDING, RULE, SETTINGS, Array, Outcome, RuleKind, SlotState
+from tmcy.backend.layouts import (
+    DECODE_WORK,
+    PADDING,
+    RULE,
+    SETTINGS,
+    Array,
+    Outcome,
+    Row,
+    RuleKind,
+    SlotState,
+    StepPlan,
+)
 from tmcy.backend.reference.philox import gumbel_noise
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 
 
-class _Row(NamedTuple):
-    """One row of logits and its sequence, which holds `length` tokens before the draw."""
+class _Sample(NamedTuple):
+    """One row of logits and its sequence, which holds `length` tokens before the sampled one."""
 
     number: int
     slot: int
@@ -22,13 +33,13 @@ class _Row(NamedTuple):
     settings: np.void
 
 
-def _rows(samples: np.ndarray, state: SlotState) -> Iterator[_Row]:
+def _rows(samples: np.ndarray, state: SlotState) -> Iterator[_Sample]:
     for number, (_, slot, length, logprobs_at) in enumerate(samples.tolist()):
         if slot != PADDING:
-            yield _Row(number, slot, length, logprobs_at, state.settings[slot].view(SETTINGS)[0])
+            yield _Sample(number, slot, length, logprobs_at, state.settings[slot].view(SETTINGS)[0])
 
 
-def _rules_in_force(row: _Row, state: SlotState, kind: RuleKind) -> np.ndarray:
+def _rules_in_force(row: _Sample, state: SlotState, kind: RuleKind) -> np.ndarray:
     """The rules of a kind whose prefix the history ends with."""
     rules = state.rules[row.slot, : row.settings["rule_count"]].reshape(-1).view(RULE)
     rules = rules[rules["kind"] == kind]
@@ -73,6 +84,29 @@ class ReferenceSamplingOps(Queueing):
         self._vocab = vocab
 
     @queued
+    def derive_positions(self, rows: Array, state: SlotState, *, samples: Array, plan: StepPlan | None) -> None:
+        for row in map(Row._make, rows.tolist()):
+            if row.slot == PADDING:
+                samples[row.sample : row.sample + row.samples] = 0, PADDING, 0, 0
+                if plan:
+                    plan.tokens[row.token : row.token + row.count] = PADDING, 0, 1
+            elif row.count:
+                settings = state.settings[row.slot].view(SETTINGS)[0]
+                row = row._replace(position=state.lengths[row.slot] - 1) if row.follows else row
+                for index, offset in enumerate(range(row.count - row.samples, row.count)):
+                    logprobs_at = row.logprobs_at + index * (1 + settings["logprobs"])
+                    samples[row.sample + index] = row.token + offset, row.slot, row.position + offset + 1, logprobs_at
+                if plan:
+                    positions = np.arange(row.position, row.end)
+                    columns = np.broadcast_arrays(
+                        row.slot, positions, np.maximum(settings["prompt_length"], positions + 1)
+                    )
+                    plan.tokens[row.tokens(row.position, row.end)] = np.stack(columns, axis=1)
+                    plan.decode_work[row.first_item : row.first_item + row.items].view(DECODE_WORK)["position"] = (
+                        row.position
+                    )
+
+    @queued
     def process(self, logits: Array, samples: Array, state: SlotState, masks: Array | None, *, out: Array) -> None:
         for row in _rows(samples, state):
             scores, settings = logits[row.number, : self._vocab].copy(), row.settings
@@ -98,7 +132,7 @@ class ReferenceSamplingOps(Queueing):
             out[row.number, : self._vocab] = scores
 
     @queued
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, draws: Array, cutoffs: Array) -> None:
+    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
         for row in _rows(samples, state):
             scores, temperature = logits[row.number, : self._vocab], row.settings["temperature"]
             token, outcome = 0, Outcome.CONTINUE
@@ -114,20 +148,27 @@ class ReferenceSamplingOps(Queueing):
                 survivors = np.flatnonzero(scores >= cutoff)
                 noise = gumbel_noise(survivors, row.length, int(row.settings["seed"]))
                 token = survivors[np.argmax((scores[survivors].astype(np.float64) - best) / temperature + noise)]
-            draws[row.number] = token, outcome
+            sampled[row.number] = token, outcome
             cutoffs[row.number] = cutoff
 
     @queued
-    def commit(self, samples: Array, state: SlotState, *, draws: Array) -> None:
+    def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:
+        closed = set()  # slots that keep no more rows
         for row in _rows(samples, state):
-            token, outcome = draws[row.number]
-            state.history[row.slot, row.length] = token
-            if outcome != Outcome.CONTINUE:
+            token, outcome = sampled[row.number]
+            if row.slot in closed:
+                sampled[row.number, 1] = Outcome.DISCARDED
                 continue
-            if token in _rules_in_force(row, state, RuleKind.STOP)["token"]:
-                draws[row.number, 1] = Outcome.STOP
-            elif row.length + 1 >= row.settings["max_length"]:
-                draws[row.number, 1] = Outcome.LENGTH
+            draft = state.history[row.slot, row.length]
+            state.lengths[row.slot] = row.length + (outcome == Outcome.CONTINUE)
+            if outcome == Outcome.CONTINUE:
+                state.history[row.slot, row.length] = token
+                if token in _rules_in_force(row, state, RuleKind.STOP)["token"]:
+                    sampled[row.number, 1] = Outcome.STOP
+                elif row.length + 1 >= row.settings["max_length"]:
+                    sampled[row.number, 1] = Outcome.LENGTH
+            if sampled[row.number, 1] != Outcome.CONTINUE or token != draft:
+                closed.add(row.slot)
 
     @queued
     def logprobs(
@@ -136,23 +177,23 @@ class ReferenceSamplingOps(Queueing):
         processed: Array,
         samples: Array,
         state: SlotState,
-        draws: Array,
+        sampled: Array,
         cutoffs: Array,
         *,
         out: Array,
     ) -> None:
         for row in _rows(samples, state):
-            settings, drawn = row.settings, draws[row.number, 0]
+            settings, chosen = row.settings, sampled[row.number, 0]
             if settings["logprobs"] < 0:
                 continue
             scores = (processed if settings["processed_logprobs"] else raw)[row.number, : self._vocab]
             if not settings["processed_logprobs"]:
                 values = _log_softmax(scores)
             elif settings["temperature"] == 0:
-                values = np.where(np.arange(self._vocab) == drawn, 0, -np.inf)
+                values = np.where(np.arange(self._vocab) == chosen, 0, -np.inf)
             else:
                 values = _log_softmax(np.where(scores >= cutoffs[row.number], scores, -np.inf), settings["temperature"])
-            _report(scores, values, drawn, out[row.logprobs_at : row.logprobs_at + 1 + settings["logprobs"]])
+            _report(scores, values, chosen, out[row.logprobs_at : row.logprobs_at + 1 + settings["logprobs"]])
 
     @queued
     def score(self, logits: Array, targets: Array, *, out: Array) -> None:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from tmcy.engine.frontend.request import Request
+from tmcy.engine.frontend.submission import Submission
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ class CallbackRunner:
     def __init__(self, ffi_ctx_factory: Callable[[], object] | None) -> None:
         self._ffi_ctx_factory = ffi_ctx_factory or nullcontext
         self._changed = threading.Condition()
-        self._pending: OrderedDict[Request, None] = OrderedDict()
-        self._running: set[Request] = set()
+        self._pending: OrderedDict[Submission, None] = OrderedDict()
+        self._running: set[Submission] = set()
         self._threads: list[threading.Thread] = []  # the last is the one on duty
         self._busy_since: float | None = None
         self._closed = False
@@ -42,9 +42,9 @@ class CallbackRunner:
     def has_backlog(self) -> bool:
         return bool(self._pending)
 
-    def schedule(self, requests: Iterable[Request]) -> None:
+    def schedule(self, submissions: Iterable[Submission]) -> None:
         with self._changed:
-            self._pending.update(dict.fromkeys(requests))
+            self._pending.update(dict.fromkeys(submissions))
             self._changed.notify_all()
 
     def relieve(self) -> None:
@@ -67,17 +67,17 @@ class CallbackRunner:
                 self.relieve()
                 self._changed.wait(PATIENCE)
 
-    def call(self, request: Request) -> None:
+    def call(self, submission: Submission) -> None:
         """Call back now, unless the caller has already seen the request's state."""
-        state = request.ledger.state
-        if request.announced is not None and state in (request.announced, request.mailbox.consumed):
+        state = submission.mailbox.peek()
+        if submission.announced is not None and state in (submission.announced, submission.mailbox.consumed):
             return
-        request.announced = state
+        submission.announced = state
         try:
             context = self._ffi_ctx_factory()
             with context if isinstance(context, AbstractContextManager) else nullcontext():
-                if request.callback is not None:
-                    request.callback()
+                if submission.callback is not None:
+                    submission.callback()
         except BaseException:  # even SystemExit must not end the thread
             logger.exception("A request's callback raised")
 
@@ -88,8 +88,8 @@ class CallbackRunner:
             self._threads.append(thread)
             self._busy_since = None
 
-    def _next(self) -> Request | None:
-        return next((request for request in self._pending if request not in self._running), None)
+    def _next(self) -> Submission | None:
+        return next((submission for submission in self._pending if submission not in self._running), None)
 
     def _serve(self) -> None:
         while self._call_next():
@@ -102,16 +102,16 @@ class CallbackRunner:
         """False when this thread is no longer needed."""
         thread = threading.current_thread()
         with self._changed:
-            while not (request := self._next()):
+            while not (submission := self._next()):
                 if self._closed and not self._pending:
                     return False
                 self._changed.wait()
-            del self._pending[request]
-            self._running.add(request)
+            del self._pending[submission]
+            self._running.add(submission)
             self._busy_since = time.monotonic()
-        self.call(request)
+        self.call(submission)
         with self._changed:
-            self._running.remove(request)
+            self._running.remove(submission)
             if self._threads[-1] is thread:
                 self._busy_since = None
                 return True

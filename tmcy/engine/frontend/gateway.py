@@ -1,4 +1,4 @@
-"""The door between callers' threads and the engine's."""
+"""Carries requests from callers' threads to the engine's, and their progress back."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
+from tmcy.core.request import RequestState
 from tmcy.core.status import Refusal, Status
 from tmcy.engine.frontend.callbacks import PATIENCE, CallbackRunner
-from tmcy.engine.frontend.request import Request
-from tmcy.engine.worker.limits import MAX_WAITING
+from tmcy.engine.frontend.submission import Submission
 from tmcy.runtime.progress import Ending
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.signal_queue import SignalQueue
+
+MAX_WAITING = 2**18
+"""The most requests that may wait for a slot."""
 
 _CALLBACK_GRACE = 2.0
 """Seconds that closing waits for callbacks."""
@@ -35,13 +38,13 @@ class Gateway:
         self.queues = [RequestQueue(MAX_WAITING) for _ in range(replicas)]
         self.signals = SignalQueue()
         self.tickets = itertools.count()
-        self.on_end: Callable[[Request], None] = lambda request: None
+        self.on_end: Callable[[Submission], None] = lambda submission: None
         self._callbacks = CallbackRunner(ffi_ctx_factory)
         self._lock = threading.RLock()
-        self._live: dict[int, Request] = {}
+        self._live: dict[int, Submission] = {}
         self._loads: list[set[int]] = [set() for _ in range(replicas)]
         self._refusal: tuple[Status, str] | None = None
-        self._final = self._closed = False
+        self._final = self._closed = self._failed = False
         self._thread = threading.Thread(target=self._serve, name="tmcy-gateway", daemon=True)
         self._thread.start()
 
@@ -54,54 +57,55 @@ class Gateway:
         """How many of its requests have yet to end."""
         return len(self._loads[replica])
 
-    def submit(self, request: Request, *, ready: bool) -> None:
+    def submit(self, submission: Submission, *, ready: bool) -> None:
         """Queue a request. One that is not `ready` waits for `promote`. Raises Refusal."""
-        assert request.work is not None
+        spec, queue = submission.request.spec, self.queues[submission.replica]
+        assert spec is not None
         with self._lock:
             self.check_open()
-            self._live[request.ticket] = request
-            self._loads[request.replica].add(request.ticket)
-            if not self.queues[request.replica].push(request.ticket, request.work.staged_bytes, ready=ready):
+            self._live[submission.ticket] = submission
+            self._loads[submission.replica].add(submission.ticket)
+            if not queue.push(spec.ticket, spec.upload_bytes, priority=spec.priority, ready=ready):
                 raise Refusal(Status.BUSY, f"{MAX_WAITING} requests are already waiting, which is the limit")
 
-    def promote(self, request: Request) -> None:
-        self.queues[request.replica].promote(request.ticket)
+    def promote(self, submission: Submission) -> None:
+        self.queues[submission.replica].promote(submission.ticket, submission.priority)
 
-    def refuse(self, request: Request, refusal: Refusal) -> None:
+    def refuse(self, submission: Submission, refusal: Refusal) -> None:
         """End a request that was never queued."""
         with self._lock:
-            if request.ledger.progress.ending:
+            if submission.request.progress.ending:
                 return
             if not self._closed:
-                self._live[request.ticket] = request
-                self._end(request, (refusal.status, str(refusal)))
+                self._live[submission.ticket] = submission
+                self._end(submission, (refusal.status, str(refusal)))
                 return
-        request.ledger.failure = refusal.status, str(refusal)
-        request.ledger.progress.end(Ending.FAILED)
-        if request.callback:  # no thread is left to do it
-            self._callbacks.call(request)
+        submission.request.failure = refusal.status, str(refusal)
+        submission.request.progress.end(Ending.FAILED)
+        if submission.callback:  # no thread is left to do it
+            self._callbacks.call(submission)
 
-    def withdraw(self, request: Request, refusal: Refusal) -> None:
+    def withdraw(self, submission: Submission, refusal: Refusal) -> None:
         """End a request whose preparation has failed."""
-        if self._unqueue(request):
-            self._end(request, (refusal.status, str(refusal)))
+        if self._unqueue(submission):
+            self._end(submission, (refusal.status, str(refusal)))
 
-    def abandon(self, request: Request, refusal: Refusal) -> None:
+    def abandon(self, submission: Submission, refusal: Refusal) -> None:
         """End a request whose submission was cut short at an unknown point."""
-        if request.ticket not in self._live or self._unqueue(request):
-            self.refuse(request, refusal)
+        if submission.ticket not in self._live or self._unqueue(submission):
+            self.refuse(submission, refusal)
         else:
-            self.cancel(request.ticket)
+            self.cancel(submission.ticket)
 
-    def take(self, replica: int, count: int, nbytes: int) -> list[Request]:
+    def take(self, replica: int, count: int, nbytes: int) -> list[RequestState]:
         """For the engine: see `RequestQueue.take`."""
-        return [self._live[ticket] for ticket in self.queues[replica].take(count, nbytes)]
+        return [self._live[ticket].request for ticket in self.queues[replica].take(count, nbytes)]
 
     def cancel(self, ticket: int) -> None:
-        if request := self._live.get(ticket):
-            request.ledger.progress.interrupt(Ending.CANCELLED)
-            if self._unqueue(request):
-                self._end(request, None)
+        if submission := self._live.get(ticket):
+            submission.request.progress.interrupt(Ending.CANCELLED)
+            if self._unqueue(submission):
+                self._end(submission, None)
 
     def cancel_all(self) -> None:
         with self._lock:
@@ -119,61 +123,64 @@ class Gateway:
             if not self._final:
                 self._refusal = None
 
-    def fail_all(self, replica: int, message: str) -> list[Request]:
+    def fail_all(self, replica: int, message: str) -> list[Submission]:
         """Fail and return every request, now that this replica's step loop has stopped for good."""
         with self._lock:
+            self._failed = True
             self.set_refusal(Status.FAIL, message, final=True)
-            requests = list(self._live.copy().values())
-            for request in requests:
-                if request.ledger.progress.ending:  # the loop may have stopped before it could say so
-                    if request.replica == replica:
-                        self.signals.post_end(request.ticket)
-                elif self._unqueue(request) or request.replica == replica:
-                    self._end(request, (Status.FAIL, message))
+            submissions = list(self._live.copy().values())
+            for submission in submissions:
+                if submission.request.progress.ending:  # the loop may have stopped before it could say so
+                    if submission.replica == replica:
+                        self.signals.post_end(submission.ticket)
+                elif self._unqueue(submission) or submission.replica == replica:
+                    self._end(submission, (Status.FAIL, message))
                 else:
-                    request.ledger.fail(message)
-        return requests
+                    submission.request.fail(message)
+        return submissions
 
     def close(self) -> None:
         """Deliver the last news, and stop. The step loop has stopped."""
         with self._lock:
-            for request in self._live.copy().values():
-                self._end(request, None)
+            for submission in self._live.copy().values():
+                self._end(submission, None)
             self._closed = True
         self.signals.close()
         self._thread.join()
         self._callbacks.close(_CALLBACK_GRACE)
 
-    def _unqueue(self, request: Request) -> bool:
-        return bool(self.queues) and self.queues[request.replica].remove(request.ticket)
+    def _unqueue(self, submission: Submission) -> bool:
+        return bool(self.queues) and self.queues[submission.replica].remove(submission.ticket, submission.priority)
 
-    def _end(self, request: Request, failure: tuple[Status, str] | None) -> None:
+    def _end(self, submission: Submission, failure: tuple[Status, str] | None) -> None:
         """End a request that the step loop does not hold: with a failure, or else as cancelled."""
         if failure:
-            request.ledger.failure = failure
-        if request.ledger.progress.end(Ending.FAILED if failure else Ending.CANCELLED):
-            self.signals.post_end(request.ticket)
+            submission.request.failure = failure
+        if submission.request.progress.end(Ending.FAILED if failure else Ending.CANCELLED):
+            self.signals.post_end(submission.ticket)
 
     def _serve(self) -> None:
         while (news := self.signals.take(PATIENCE if self._callbacks.has_backlog else -1)) is not None:
             self._deliver(*news)
 
     def _deliver(self, advanced_tickets: list[int], ended_tickets: list[int]) -> None:
-        ended = [request for ticket in ended_tickets if (request := self._live.pop(ticket, None))]
-        advanced = [request for ticket in dict.fromkeys(advanced_tickets) if (request := self._live.get(ticket))]
-        for request in ended:
+        ended = [submission for ticket in ended_tickets if (submission := self._live.pop(ticket, None))]
+        advanced = [submission for ticket in dict.fromkeys(advanced_tickets) if (submission := self._live.get(ticket))]
+        for submission in ended:
             if self._loads:
-                self._loads[request.replica].discard(request.ticket)
-            self.on_end(request)
+                self._loads[submission.replica].discard(submission.ticket)
+            self.on_end(submission)
+            if not self._failed:  # a failed engine may have left kernels that read them
+                submission.request.drop_inputs()
         by_loop = defaultdict(list)
-        for request in advanced + ended:
-            for future in request.ledger.wake():
+        for submission in advanced + ended:
+            for future in submission.mailbox.wake():
                 by_loop[future.get_loop()].append(future)
         for loop, futures in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_resolve, futures)
-        due = [request for request in advanced if request.streaming] + ended
-        self._callbacks.schedule(request for request in due if request.callback)
+        due = [submission for submission in advanced if submission.streaming] + ended
+        self._callbacks.schedule(submission for submission in due if submission.callback)
         self._callbacks.relieve()
 
 

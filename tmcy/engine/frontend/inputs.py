@@ -11,11 +11,11 @@ from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
 from tmcy.core import checks
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.request import OutputBuffers
 from tmcy.core.span import Span
 from tmcy.core.token_ids import check_layout, check_range, host_ids
 from tmcy.engine.frontend.prompt import Prompt
 from tmcy.models.config import ModelShape
-from tmcy.models.keys import Taps
 
 
 class CallerArrays:
@@ -43,12 +43,12 @@ class CallerArrays:
             return Prompt.of(ids, device_ids)
         return Prompt.of(ids, device_ids, self._read_embeddings(embeddings, ranges, len(ids)))
 
-    def make_taps(self, config: GenerationConfig, start: int, prompt_length: int, max_length: int) -> Taps | None:
+    def make_outputs(self, config: GenerationConfig, start: int, prompt_length: int, max_length: int) -> OutputBuffers:
         """Arrays for the outputs of a turn whose input is at positions [start, prompt_length)."""
         if not config.output_logits and not config.output_last_hidden_state and config.prompt_logprobs is None:
-            return None
+            return OutputBuffers()
         shape = self._shape
-        end = max(prompt_length, max_length - 1)  # the last token drawn is never an input
+        end = max(prompt_length, max_length - 1)  # the last token sampled is never an input
 
         def rows(mode: str | None, width: int, dtype: np.dtype) -> Span | None:
             first = start if mode == "all" else prompt_length - 1
@@ -58,7 +58,7 @@ class CallerArrays:
         if config.prompt_logprobs is not None:
             entries = 1 + min(config.prompt_logprobs, shape.vocab)
             scores = Span(start, self._empty((prompt_length - start - 1, entries, 2), np.dtype(np.int32)))
-        return Taps(
+        return OutputBuffers(
             logits=rows(config.output_logits, shape.vocab, np.dtype(np.float32)),
             hidden=rows(config.output_last_hidden_state, shape.hidden, self._device.storage_dtype(shape.dtype)),
             scores=scores,

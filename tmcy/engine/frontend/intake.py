@@ -2,47 +2,57 @@
 
 from __future__ import annotations
 
-import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from tmcy.backend.interface import Device
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.request import OutputBuffers, RequestSpec, RequestState
+from tmcy.core.sampling_params import pack_sampling_params
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Refusal, Status
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.frontend.inputs import CallerArrays
-from tmcy.engine.frontend.ledger import Ledger
 from tmcy.engine.frontend.output import RequestOutput
 from tmcy.engine.frontend.preparer import Preparer
 from tmcy.engine.frontend.prompt import Prompt
-from tmcy.engine.frontend.request import Request, Work
 from tmcy.engine.frontend.sessions import Sessions
-from tmcy.engine.ranks.leader import Leader
-from tmcy.generation.keys import Grammars, Guide
-from tmcy.generation.recipe import make_recipe
+from tmcy.engine.frontend.submission import Mailbox, Submission
+from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.config import ModelConfig
+from tmcy.runtime.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-_Stage = tuple[Preparer, Callable[[], None]]
+
+class Replica(Protocol):
+    """What the frontend needs of the engine that leads one copy of the model."""
+
+    device: Device
+    session_len: int
+
+    def forget(self, salt: int) -> None: ...
+
+    def catch_up(self) -> None: ...
 
 
 class Intake:
     """Does on the caller's thread whatever can fail for one request, so that nothing can in a step.
 
-    Two things would block the caller, and have a thread each: waiting for the caller's stream, and
+    Two things would block the caller, and happen on other threads: waiting for the caller's stream, and
     compiling a grammar. Meanwhile the request holds its place in the queue, and others pass it.
     """
 
     def __init__(
         self,
         gateway: Gateway,
-        replicas: Sequence[Leader],
+        replicas: Sequence[Replica],
         device: Device,
         model: ModelConfig,
         grammars: Grammars,
@@ -50,18 +60,18 @@ class Intake:
     ) -> None:
         """`device` is the first rank's."""
         self.sessions = Sessions(
-            share_prefixes=config.enable_prefix_caching, forget=lambda replica, space: replicas[replica].forget(space)
+            share_prefixes=config.enable_prefix_caching, forget=lambda replica, salt: replicas[replica].forget(salt)
         )
         self._gateway, self._replicas, self._model, self._grammars = gateway, replicas, model, grammars
         self._devices = [replica.device for replica in replicas] or [device]
         self._gpus = list(config.devices or range(config.tp * len(replicas)))[:: config.tp]
-        self._has_followers = config.tp > 1
+        self._has_followers, self._session_len = config.tp > 1, config.session_len
+        self._process = os.getpid()
         self._streams = []
         for each in self._devices:
             with each.activate():
                 self._streams.append(each.stream())
         self._waiter = Preparer("tmcy-inputs")
-        self._compiler = Preparer("tmcy-grammars")
         gateway.on_end = self._settle
 
     def submit(
@@ -75,23 +85,25 @@ class Intake:
         callback: Callable[[], object] | None,
     ) -> RequestOutput:
         """`inputs` are the ids, the embeddings and their ranges."""
-        ledger = Ledger(next(self._gateway.tickets))
+        checks.same_process(self._process, "forward")
+        request = RequestState(Progress(next(self._gateway.tickets)))
         replica = self._route(session, inputs) if len(self._replicas) > 1 else 0
-        output = RequestOutput(ledger, self._devices[replica], self._gateway.cancel)
-        request = Request(ledger, output.state, owner, callback, streaming, replica)
+        submission = Submission(request, Mailbox(request), owner, callback, streaming, replica)
+        output = RequestOutput(request, submission.mailbox, self._devices[replica], self._gateway.cancel)
         if streaming:
-            ledger.progress.watch()
+            request.progress.watch()
         try:
             self._gateway.check_open()
-            stages = self._build(request, inputs, config, session)
-            self._gateway.submit(request, ready=not stages)
-            self._prepare(request, stages)
+            preparations = self._build(submission, inputs, config, session)
+            self._gateway.submit(submission, ready=not preparations)
+            if preparations:
+                self._continue(submission, preparations, None)
         except Exception as error:
-            ledger.taps = None
-            self._gateway.refuse(request, _as_refusal(error))
+            request.outputs = OutputBuffers()
+            self._gateway.refuse(submission, _as_refusal(error))
         except BaseException as error:  # Ctrl-C, say: nobody gets the output, so nothing may stay behind
-            request.callback = None
-            self._gateway.abandon(request, _as_refusal(error))
+            submission.callback = None
+            self._gateway.abandon(submission, _as_refusal(error))
             raise
         return output
 
@@ -99,14 +111,14 @@ class Intake:
         self._gateway.cancel(ticket)
 
     def end_session(self, session_id: int) -> Status:
+        checks.same_process(self._process, "end")
         status = self.sessions.end(session_id)
         for replica in self._replicas:
             replica.catch_up()
         return status
 
     def close(self) -> None:
-        for preparer in (self._waiter, self._compiler):
-            preparer.close(timeout=1.0)
+        self._waiter.close(timeout=1.0)
         self.sessions.clear()
 
     def _route(self, session: object, inputs: Sequence[Any]) -> int:
@@ -121,57 +133,65 @@ class Intake:
 
     def _build(
         self,
-        request: Request,
+        submission: Submission,
         inputs: tuple[object, object, object],
         config: GenerationConfig | None,
         session: SessionParam | None,
-    ) -> list[_Stage]:
-        """Fill in `request.work`, and return what must still be done before it can run."""
+    ) -> list[Future[Any]]:
+        """Fill in the request, and return the work that must still end before it can run."""
         if not isinstance(config, GenerationConfig | None):
             raise ValueError(f"gen_config must be a GenerationConfig, not {checks.show(config)}")
         if not isinstance(session, SessionParam | None):
             raise ValueError(f"session must be a SessionParam, not {checks.show(session)}")
         config = config.snapshot() if config else GenerationConfig()
         session = session and SessionParam(session.id, session.step, session.start, session.end)
-        ledger, shape, engine = request.ledger, self._model.shape, self._replicas[request.replica]
+        request, shape, engine = submission.request, self._model.shape, self._replicas[submission.replica]
         arrays = CallerArrays(engine.device, shape)
         turn = arrays.read_prompt(*inputs)
-        request.session_id = session.id if session else None
-        prompt, space = self.sessions.begin(session, turn, ledger, request.replica)
-        _check_length(engine, prompt.length, turn.length, draws=config.max_new_tokens != 0)
-        recipe = make_recipe(
+        submission.session_id, submission.priority = session.id if session else None, config.priority
+        prompt, salt = self.sessions.begin(session, turn, request, submission.replica, config.cache_salt)
+        self._check_length(engine, prompt.length, turn.length, samples=config.max_new_tokens != 0)
+        sampling = pack_sampling_params(
             config,
             prompt_length=prompt.length,
             session_len=engine.session_len,
             vocab=shape.vocab,
             eos_ids=self._model.eos_token_ids,
         )
-        work = request.work = Work(prompt, recipe, space)
-        ledger.prompt_length, ledger.wants_logprobs = prompt.length, config.logprobs is not None
-        ledger.taps = arrays.make_taps(config, prompt.length - turn.length, prompt.length, recipe.max_length)
+        request.device_ids, request.embeddings = prompt.device_ids, prompt.embeddings
+        request.outputs = arrays.make_outputs(config, prompt.length - turn.length, prompt.length, sampling.max_length)
+        request.set_spec(
+            RequestSpec(
+                ticket=submission.ticket,
+                prompt_ids=prompt.ids,
+                cache_keys=prompt.keys,
+                sampling=sampling,
+                salt=salt._replace(variant=self._model.cache_variant(prompt.length)),
+                priority=config.priority,
+                embedding_ranges=tuple((span.start, span.end) for span in prompt.embeddings),
+                output_ranges=request.outputs.ranges,
+            )
+        )
 
-        stages: list[_Stage] = []
+        preparations = []
         if arrays.mark():
-            stages.append((self._waiter, partial(self._wait_for, arrays, request.replica, prompt)))
-        if recipe.guided:
-            stages.append((self._compiler, partial(self._compile, work, ledger, _private_copy(config.response_format))))
-        return stages
+            preparations.append(self._waiter.submit(partial(self._wait_for, arrays, submission.replica, prompt)))
+        if sampling.guided and config.response_format is not None:
+            preparations.append(self._grammars.submit(config.response_format))
+        return preparations
 
-    def _prepare(self, request: Request, stages: Sequence[_Stage]) -> None:
-        if stages:
-            stages[0][0].submit(partial(self._run_stage, request, stages))
-
-    def _run_stage(self, request: Request, stages: Sequence[_Stage]) -> None:
-        if request.ledger.progress.ending:
-            return
+    def _continue(self, submission: Submission, remaining: Sequence[Future[Any]], done: Future[Any] | None) -> None:
+        """Let a request run once all its preparations are done. The only one with a result gives the matcher."""
         try:
-            stages[0][1]()
+            if done and (matcher := done.result()) is not None:
+                submission.request.matcher = matcher
         except BaseException as error:  # a panic in the grammar engine is no Exception
-            self._gateway.withdraw(request, _as_refusal(error))
+            self._gateway.withdraw(submission, _as_refusal(error))
             return
-        self._prepare(request, stages[1:])
-        if len(stages) == 1:
-            self._gateway.promote(request)
+        if remaining:
+            remaining[0].add_done_callback(partial(self._continue, submission, remaining[1:]))
+        else:
+            self._gateway.promote(submission)
 
     def _wait_for(self, arrays: CallerArrays, replica: int, prompt: Prompt) -> None:
         with self._devices[replica].activate(self._streams[replica]):
@@ -179,30 +199,19 @@ class Intake:
             if self._has_followers and (ids := arrays.download_ids()) is not None:  # they get the ids from the host
                 prompt.ids[-len(ids) :] = ids
 
-    def _compile(self, work: Work, ledger: Ledger, response_format: Mapping[str, Any]) -> None:
-        work.guide = Guide(self._grammars.matcher(response_format), ledger.progress.tokens, ledger.fail)
+    def _settle(self, submission: Submission) -> None:
+        if submission.session_id is not None:
+            self.sessions.settle(submission.session_id)
 
-    def _settle(self, request: Request) -> None:
-        if request.session_id is not None:
-            self.sessions.settle(request.session_id)
-
-
-def _check_length(engine: Leader, length: int, new: int, *, draws: bool) -> None:
-    limit = engine.session_len
-    if length + draws <= limit:
-        return
-    what = f"the input has {length} tokens" + (f" ({length - new} from the session)" if length > new else "")
-    why = f"session_len is {limit}"
-    if limit < engine.limits.session_len:
-        why = f"the KV cache holds only {limit} (see cache_max_entry_count)"
-    raise Refusal(Status.TOO_LONG, f"{what}, and {why}" + (", which must leave room for a new one" * draws))
-
-
-def _private_copy(response_format: Any) -> Mapping[str, Any]:
-    try:
-        return copy.deepcopy(dict(response_format))
-    except (TypeError, RecursionError) as error:
-        raise ValueError(f"response_format is not plain JSON data: {error}") from None
+    def _check_length(self, engine: Replica, length: int, new: int, *, samples: bool) -> None:
+        limit = engine.session_len
+        if length + samples <= limit:
+            return
+        what = f"the input has {length} tokens" + (f" ({length - new} from the session)" if length > new else "")
+        why = f"session_len is {limit}"
+        if limit != self._session_len:
+            why = f"the KV cache holds only {limit} (see cache_max_entry_count)"
+        raise Refusal(Status.TOO_LONG, f"{what}, and {why}" + (", which must leave room for a new one" * samples))
 
 
 def _as_refusal(error: BaseException) -> Refusal:

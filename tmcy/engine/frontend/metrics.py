@@ -14,7 +14,8 @@ class ScheduleMetrics:
         active_seqs: requests that hold blocks.
         waiting_seqs: all the others: queued, preempted, leaving, and `idle_sessions`.
         free_slots: out of `max_batch_size`.
-        total_blocks: active (held by requests) + cached (kept for reuse) + free.
+        total_blocks: active (held by requests) + cached (kept for reuse) + free. A block holds 64 tokens
+            of one cache group, which is all the layers unless they differ in kind.
         prompt_tokens: in the requests that have started, sessions' histories included.
         prefix_hit_tokens: those of them that were found in the cache.
         partial_prefills: chunks that ended before their prompt did.
@@ -22,6 +23,7 @@ class ScheduleMetrics:
         steady_steps: decode steps in which the loop never called Python.
         host_seconds: the engine thread's time on steps, without its waits for the device.
         steady_host_seconds: the part of that spent on steady steps.
+        draft_tokens, accepted_tokens: the drafts that were verified, and those of them that became output.
     """
 
     total_seqs: int
@@ -45,6 +47,8 @@ class ScheduleMetrics:
     steady_steps: int
     host_seconds: float
     steady_host_seconds: float
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def cache_usage(self) -> float:

@@ -11,12 +11,10 @@ from typing import Any
 
 from tmcy.backend.interface import Device
 from tmcy.core.logprobs import as_dicts
+from tmcy.core.request import RequestState
 from tmcy.core.status import Status
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.frontend.ledger import ENDINGS, Ledger, Mailbox
-from tmcy.generation.stop_criteria import FAILURES
-from tmcy.models.keys import Taps
-from tmcy.runtime.progress import Ending
+from tmcy.engine.frontend.submission import Mailbox
 from tmcy.runtime.request_metrics import RequestMetrics
 
 
@@ -27,10 +25,10 @@ class RequestOutput:
     id as it comes. Leaving an iteration early, or cancelling the task that awaits, cancels the request.
     """
 
-    def __init__(self, ledger: Ledger, device: Device, cancel: Callable[[int], None]) -> None:
-        self.state = Mailbox(ledger)
-        self._ledger = ledger
-        self._progress = ledger.progress
+    def __init__(self, request: RequestState, mailbox: Mailbox, device: Device, cancel: Callable[[int], None]) -> None:
+        self.state = mailbox
+        self._request = request
+        self._progress = request.progress
         self._device = device
         self._cancel = cancel
         self._logprobs: list[dict[int, float]] | None = None
@@ -47,7 +45,7 @@ class RequestOutput:
 
     @property
     def status(self) -> Status:
-        return self._ledger.status
+        return self._request.status
 
     @property
     def done(self) -> bool:
@@ -57,13 +55,11 @@ class RequestOutput:
     @property
     def finish_reason(self) -> str | None:
         """None while it runs, then "stop", "length", "abort" or "error"."""
-        ending = self._progress.ending
-        return ENDINGS[ending][1] if ending in ENDINGS else "error"
+        return self._request.explain(self._progress.ending)[0]
 
     @property
     def error(self) -> str | None:
-        ending, failure = self._progress.ending, self._ledger.failure
-        return failure[1] if ending == Ending.FAILED and failure else FAILURES.get(ending)
+        return self._request.explain(self._progress.ending)[1]
 
     @property
     def metrics(self) -> RequestMetrics:
@@ -72,7 +68,7 @@ class RequestOutput:
     @property
     def weight_version(self) -> int | None:
         """The version of the weights that computed all of it; None until it has a slot."""
-        return self._ledger.weight_version
+        return self._request.weight_version
 
     @property
     def token_ids(self) -> list[int]:
@@ -86,7 +82,7 @@ class RequestOutput:
     @property
     def logprobs(self) -> list[dict[int, float]] | None:
         """If asked for, a dict for each generated token: its own id first, then the likeliest."""
-        if self._ledger.wants_logprobs and self._logprobs is None:
+        if self._request.wants_logprobs and self._logprobs is None:
             if not self.done:
                 return self._progress.logprobs()
             self._logprobs = self._progress.logprobs()
@@ -99,12 +95,12 @@ class RequestOutput:
     @property
     def prompt_logprobs(self) -> list[dict[int, float]] | None:
         """If asked for, a dict like those of `logprobs` for each of `input_ids[1:]`."""
-        taps = self._ledger.taps
-        if self._prompt_logprobs is None and taps and taps.scores:
-            entries = taps.scores.array[: max(0, self._progress.positions - taps.scores.start)]
+        span = self._request.outputs.scores
+        if self._prompt_logprobs is None and span:
+            entries = span.array[: max(0, self._progress.positions - span.start)]
             with self._device.activate():
                 scores = as_dicts(self._device.to_host(entries))
-            if len(scores) < len(taps.scores.array):
+            if len(scores) < len(span.array):
                 return scores
             self._prompt_logprobs = scores
         return self._prompt_logprobs
@@ -112,8 +108,8 @@ class RequestOutput:
     @property
     def tensors(self) -> TensorMap:
         """Those asked for of "logits" and "last_hidden_state": device arrays with a row for each position so far."""
-        taps, positions = self._ledger.taps or Taps(), self._progress.positions
-        spans = {"logits": taps.logits, "last_hidden_state": taps.hidden}
+        outputs, positions = self._request.outputs, self._progress.positions
+        spans = {"logits": outputs.logits, "last_hidden_state": outputs.hidden}
         return TensorMap({name: span.array[: max(0, positions - span.start)] for name, span in spans.items() if span})
 
     def cancel(self) -> None:
@@ -123,8 +119,8 @@ class RequestOutput:
     def wait(self, timeout: float | None = None) -> Status:
         """Block until it has ended, or for `timeout` seconds: then the status is still OK."""
         if not self.done:
-            with self._ledger.changed:
-                self._ledger.changed.wait_for(lambda: self.done, timeout and min(timeout, threading.TIMEOUT_MAX))
+            with self.state.changed:
+                self.state.changed.wait_for(lambda: self.done, timeout and min(timeout, threading.TIMEOUT_MAX))
         return self.status
 
     def __await__(self) -> Generator[Any, None, Status]:
@@ -136,9 +132,9 @@ class RequestOutput:
         self._progress.watch()
         try:
             while True:
-                with self._ledger.changed:
+                with self.state.changed:
                     while not self._has_news(seen):
-                        self._ledger.changed.wait()
+                        self.state.changed.wait()
                 if not (new := self._progress.tokens(seen)):
                     return
                 seen += len(new)
@@ -176,11 +172,11 @@ class RequestOutput:
 
     async def _news(self, seen: float) -> None:
         while True:
-            with self._ledger.changed:
+            with self.state.changed:
                 if self._has_news(seen):
                     return
                 future = asyncio.get_running_loop().create_future()
-                self._ledger.futures.append(future)
+                self.state.futures.append(future)
             await future
 
     async def _end(self) -> Status:

@@ -10,29 +10,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from tmcy.comm.host_comm import CommError, HostComm
-from tmcy.core.span import Span
-from tmcy.engine.frontend.ledger import Ledger, Mailbox
-from tmcy.engine.frontend.prompt import Prompt
-from tmcy.engine.frontend.request import Request, Space, Work
-from tmcy.generation.keys import Guide
-from tmcy.generation.recipe import Recipe
-from tmcy.models.keys import Taps
-
-SLOW = 10
-"""Loading, sleeping, waking and updating may take this many times `rank_timeout`."""
-
-
-class Groups(NamedTuple):
-    """The same ranks for each of three users: the engine's thread, the device's collectives and the watchdog."""
-
-    control: HostComm
-    data: HostComm
-    watch: HostComm
+from tmcy.comm.host_comm import CommError
+from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.limits import SLOW
 
 
 class Lockstep:
@@ -42,15 +24,15 @@ class Lockstep:
     inside a collective whose peer has died, cannot. So a thread watches that messages keep coming.
 
     Args:
-        on_lull: called when a tick has passed with no message, so that an idle leader can send one.
+        on_silence: called when a tick has passed with no message, so that an idle leader can send one.
         on_failure: called once, on that thread, when the group has failed or been silent too long.
     """
 
     def __init__(
-        self, groups: Groups, timeout: float, *, on_lull: Callable[[], object], on_failure: Callable[[], None]
+        self, groups: Groups, timeout: float, *, on_silence: Callable[[], object], on_failure: Callable[[], None]
     ) -> None:
         self._group, self._watchers, self._timeout = groups.control, groups.watch, timeout
-        self._on_lull, self._on_failure = on_lull, on_failure
+        self._on_silence, self._on_failure = on_silence, on_failure
         self._heard, self._limit = time.monotonic(), timeout
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tmcy-watchdog", daemon=True)
@@ -100,28 +82,4 @@ class Lockstep:
                 self._on_failure()
                 return
             if silence > tick / 2:
-                self._on_lull()
-
-
-def describe(request: Request) -> tuple:
-    """What a follower needs of a request, as plain data. The caller's arrays stay with the leader."""
-    assert request.work is not None
-    prompt, taps = request.work.prompt, request.ledger.taps or Taps()
-    embeddings = [(span.start, span.end) for span in prompt.embeddings]
-    tapped = [span and (span.start, span.end) for span in (taps.logits, taps.hidden, taps.scores)]
-    return request.ticket, prompt.ids, prompt.keys, embeddings, tapped, (*request.work.recipe,), (*request.work.space,)
-
-
-def stand_in(description: tuple) -> Request:
-    """The follower's twin of a request. Its spans have the right rows, and no columns."""
-
-    def hollow(bounds: tuple[int, int]) -> Span:
-        return Span(bounds[0], np.empty((bounds[1] - bounds[0], 0)))
-
-    ticket, ids, keys, embeddings, tapped, recipe, space = description
-    ledger = Ledger(ticket)
-    ledger.taps = Taps(*(bounds and hollow(bounds) for bounds in tapped))
-    work = Work(Prompt(ids, keys, (), tuple(map(hollow, embeddings))), Recipe(*recipe), Space(*space))
-    if work.recipe.guided:
-        work.guide = Guide(None, ledger.progress.tokens, ledger.fail)
-    return Request(ledger, Mailbox(ledger), owner=None, work=work)
+                self._on_silence()

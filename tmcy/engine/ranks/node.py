@@ -17,7 +17,7 @@ from tmcy.engine.frontend.metrics import ScheduleMetrics
 from tmcy.engine.ranks.leader import Leader
 from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.engine import Engine
-from tmcy.generation.keys import Grammars
+from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.config import ModelConfig
 
 
@@ -141,6 +141,11 @@ class Node:
         self.gateway.set_refusal(Status.INACTIVE, obstacle)
         self.gateway.cancel_all()
 
+    def reset_prefix_cache(self) -> None:
+        for leader in self.leaders:
+            leader.forget(None)
+            leader.catch_up()
+
     def stop_admitting(self) -> None:
         self.gateway.set_refusal(Status.INACTIVE, "the engine is closed", final=True)
         self.gateway.cancel_all()
@@ -181,12 +186,12 @@ class Node:
             self.join()
 
     def _pause(self) -> None:
-        for job in [leader.pause() for leader in self.leaders]:
-            job.wait()
+        for task in [leader.pause() for leader in self.leaders]:
+            task.wait()
 
     def _on_every_rank(self, name: str, *arguments: Any, first_arguments: tuple | None = None) -> list[Any]:
         """Call a method of `Rank` on this node's leaders and all their followers, and return the results."""
-        jobs = [job for leader in self.leaders if (job := leader.call_followers(name, arguments))]
+        tasks = [task for leader in self.leaders if (task := leader.call_followers(name, arguments))]
         results = []
         try:
             for rank in self._leading:
@@ -194,7 +199,7 @@ class Node:
                 with rank.device.activate():
                     results.append(getattr(rank, name)(*own))
         finally:
-            replies = [reply for job in jobs for reply in job.wait() or ()]
+            replies = [reply for task in tasks for reply in task.wait() or ()]
         for error, value in replies:
             if error:
                 raise (MemoryError if error == "MemoryError" else RuntimeError)(value)

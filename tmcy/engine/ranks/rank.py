@@ -14,17 +14,18 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.ranks.follower import Follower
 from tmcy.engine.ranks.leader import Leader
-from tmcy.engine.ranks.lockstep import SLOW, Groups
-from tmcy.engine.worker.engine import Engine
+from tmcy.engine.ranks.rank_engine import RankEngine
+from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.limits import SLOW
 from tmcy.engine.worker.weight_store import WeightStore
-from tmcy.generation.keys import Grammars
+from tmcy.generation.guided_decoding import Grammars
 
 
 class Rank:
     """A device, with its part of the weights and its engine. `tp` consecutive ranks hold one replica of the model.
 
     `release`, `restore`, `write` and `unfilled` are the lifecycle calls that reach every rank: on a leader
-    from the caller's thread, and on a follower through `obey`, wherever it runs. They need it idle.
+    from the caller's thread, and on a follower through `call_for_leader`, wherever it runs. They need it idle.
 
     Attributes:
         position: its number within its replica; 0 leads.
@@ -37,7 +38,7 @@ class Rank:
         self.processed = False
         self.cache_resident = True
         self.store: WeightStore | None = None
-        self.engine: Engine | None = None
+        self.engine: RankEngine | None = None
         self._config = config
 
     @property
@@ -58,7 +59,8 @@ class Rank:
                 if self.position == 0:
                     self.engine = Leader(*common, gateway=gateway, replica=self.replica)
                 else:
-                    self.engine = Follower(*common, obey=self.obey)
+                    self.engine = Follower(*common, call=self.call_for_leader)
+            self.engine.start_with(groups, config.rank_timeout)
         except BaseException as error:
             self.abort(error)
             raise
@@ -92,7 +94,7 @@ class Rank:
         assert self.store is not None
         return self.store.unfilled()
 
-    def obey(self, name: str, arguments: tuple) -> tuple[str | None, Any]:
+    def call_for_leader(self, name: str, arguments: tuple) -> tuple[str | None, Any]:
         """(None, the result), or an exception's type and text. A call that fails can be repeated."""
         try:
             return None, getattr(self, name)(*arguments)

@@ -8,16 +8,14 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from tmcy.backend.interface import Device
-from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
-from tmcy.engine.frontend.request import Request
-from tmcy.engine.ranks.lockstep import SLOW, Groups, Lockstep
-from tmcy.engine.worker.executor import ModelExecutor
-from tmcy.engine.worker.limits import Limits, cache_blocks, size_text
-from tmcy.generation.keys import Grammars
+from tmcy.core.request import RequestState
+from tmcy.engine.worker.executor import Groups, ModelExecutor
+from tmcy.engine.worker.limits import SLOW, Limits, cache_entries, size_text
+from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.weights.model_weights import ModelWeights
-from tmcy.runtime.block_pool import BlockPool
+from tmcy.runtime.cache.manager import CacheManager
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler
 from tmcy.runtime.signal_queue import SignalQueue
@@ -27,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class Engine(ABC):
-    """Runs a step loop on a thread of its own. A `Leader` has the requests, and `Follower`s mirror it.
+    """Runs a step loop on a thread of its own, from `start` on. A subclass says where its requests come from.
 
     The ranks of a model make their engines at the same time. Call the methods with the device active.
 
@@ -49,13 +47,14 @@ class Engine(ABC):
         self.failure: BaseException | None = None
         self.device = device
         self.workspace, self.cache = device.arena(), device.arena()
-        self._group = group = groups.control
+        group = groups.control
         try:
             self._executor = self._make_executor(weights, grammars, groups)
-            model, patience = self._executor.model, SLOW * config.rank_timeout
+            layout, patience = self._executor.cache_layout, SLOW * config.rank_timeout
             group.barrier(patience)  # ranks that share a device must all have their workspaces by now
-            self._pool = BlockPool(group.all_reduce(cache_blocks(config, device, model.block_bytes), "min"))
-            model.allocate_cache(self.cache, self._pool.total)
+            entries = cache_entries(config, device, layout.block_bytes * len(layout.groups))
+            blocks = group.all_reduce(entries, "min") * len(layout.groups)
+            self._executor.model.transformer.bind_caches(layout.allocate(self.cache, blocks))
             group.barrier(patience)
         except BaseException:
             if hasattr(self, "_executor"):
@@ -63,24 +62,23 @@ class Engine(ABC):
                 del self._executor
             self._close_arenas()
             raise
-        self.session_len = min(self.limits.session_len, self._pool.total * BLOCK_TOKENS)
-        scheduler = Scheduler(self._executor.table, self._pool, self.limits.prefill_tokens)
+        self.session_len = layout.longest_sequence(blocks, self.limits.session_len)
+        self._cache_manager = CacheManager(layout.groups, blocks)
+        scheduler = Scheduler(self._executor.batch, self._cache_manager, self.limits.prefill_tokens)
         self.board = scheduler.board
-        in_step = group.n_ranks > 1
-        self._loop = StepLoop(*queues, scheduler, self._executor.planner, self._executor.phases, lockstep=in_step)
-        self._lockstep = None
-        if in_step:
-            self._lockstep = Lockstep(groups, config.rank_timeout, on_lull=self._on_lull, on_failure=self._break_off)
+        self._loop = StepLoop(*queues, scheduler, self._executor.planner, lockstep=group.n_ranks > 1)
         self._thread = threading.Thread(target=self._serve, name="tmcy-engine", daemon=True)
-        self._thread.start()
 
     @abstractmethod
-    def take(self, count: int, nbytes: int) -> list[Request]:
-        """This turn's newcomers: see `RequestQueue.take`."""
+    def take(self, count: int, nbytes: int) -> list[RequestState]:
+        """This turn's new requests: see `RequestQueue.take`."""
 
     @abstractmethod
     def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """In lockstep, after `take`: the leader's interruptions."""
+
+    def start(self) -> None:
+        self._thread.start()
 
     def release_memory(self) -> None:
         """While idle, give back the workspace and the KV cache. Graphs keep their addresses."""
@@ -114,12 +112,20 @@ class Engine(ABC):
         """The thread's work, until the leader stops."""
 
     @abstractmethod
-    def _on_lull(self) -> None:
-        """See `Lockstep`."""
+    def _on_failure(self, error: BaseException) -> BaseException:
+        """The loop has raised `error`. Returns the error that started the failure, which may be another rank's."""
 
     @abstractmethod
     def _on_stop(self) -> object:
         """The loop will not run again. The result is kept until the device has stopped too."""
+
+    def _forget(self, salt: int | None) -> None:
+        """On the engine's thread: free the cached blocks of one salt, or of all."""
+        if salt is None:
+            self._cache_manager.reset()
+        else:
+            self._cache_manager.forget(salt)
+        self._loop.report()
 
     def _make_executor(self, weights: ModelWeights, grammars: Grammars, groups: Groups) -> ModelExecutor:
         free, limits = self.device.free_bytes(), self.limits
@@ -141,27 +147,9 @@ class Engine(ABC):
             with self.device.activate(self._executor.compute_stream):
                 self._run()
         except BaseException as error:
-            self._note_failure(error)
+            self.failure = cause = self._on_failure(error)
+            logger.error("The engine has stopped: %s", cause, exc_info=None if isinstance(cause, CommError) else cause)
         in_use = self._on_stop()
-        if self._lockstep:
-            self._lockstep.close()
         with suppress(Exception), self.device.activate():  # a device that has faulted runs nothing more
             self._executor.close()
         del in_use
-
-    def _note_failure(self, error: BaseException) -> None:
-        if self._lockstep:
-            self._group.abort(f"rank {self._group.rank} failed: {type(error).__name__}: {error}")
-            self._break_off()
-            try:
-                self._group.check()
-            except CommError as first:  # this rank's own error may be only a consequence
-                if not str(first).endswith(str(error)):
-                    error = first
-        self.failure = error
-        logger.error("The engine has stopped: %s", error, exc_info=None if isinstance(error, CommError) else error)
-
-    def _break_off(self) -> None:
-        """Free a device that waits for a failed peer. What it then delivers must not be read."""
-        self._loop.halt()
-        self._executor.abort()

@@ -4,58 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tmcy.backend.interface import Arena, Device, Handle
-from tmcy.backend.layouts import StepPlan
+from tmcy.backend.layouts import Row, StepPlan
+from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import COPY, PLAN, SLOTS
+from tmcy.core.keys import COPY, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
 from tmcy.core.mirror import Mirror
+from tmcy.core.request import RequestState
+from tmcy.core.sampling_params import MAX_PACKED_BYTES
 from tmcy.core.tensor_map import TensorMap
-from tmcy.engine.frontend.ledger import Ledger
-from tmcy.engine.frontend.request import Request, Work
-from tmcy.engine.ranks.lockstep import Groups
+from tmcy.engine.worker.cache_layout import CacheLayout
 from tmcy.engine.worker.limits import Limits
-from tmcy.generation.keys import FAILED_SLOTS, FEATURES, GUIDED_ROWS, NEWCOMERS, Features, Grammars, Newcomer
-from tmcy.generation.recipe import MAX_RECIPE_BYTES
-from tmcy.models.keys import CHUNKS, EMBEDDINGS, TAPS, Chunk
+from tmcy.generation.guided_decoding import Grammars
+from tmcy.generation.keys import FAILED_SLOTS, FEATURES, LATE_SLOTS, Features
 from tmcy.models.language_model import LanguageModel
+from tmcy.models.output_processor import OVERFLOWED_SLOTS
 from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.batch_copy import BatchCopy
-from tmcy.runtime.batch_table import BatchTable
-from tmcy.runtime.phase import Phase
 from tmcy.runtime.planner import Planner
 
 _SPARE_STAGING = 1 << 20
-"""Bytes of newcomers' state that one step can upload, beyond those of the largest request."""
+"""Bytes of new requests' state that one step can upload, beyond those of the largest request."""
+
+Record = dict[str, Any]
+"""One of the runtime's structs, by field name."""
 
 
 class Source(Protocol):
-    """Where newcomers and interruptions come from: see `Engine`."""
+    """Where new requests and interruptions come from: see `Engine`."""
 
-    def take(self, count: int, nbytes: int) -> list[Request]: ...
+    def take(self, count: int, nbytes: int) -> list[RequestState]: ...
 
     def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]: ...
 
 
-class Launch(NamedTuple):
-    """A step's shape, and which of its kernels to queue."""
+class Groups(NamedTuple):
+    """The ranks that share a model, once for each user: the engine's thread, the collectives and the watchdog."""
 
-    tokens: int
-    decode_items: int
-    prefill_items: int
-    samples: int
-    model: bool
-    sampling: bool
-    processed: bool
-    logprobs: bool
-    guided: bool
+    control: HostComm
+    data: HostComm
+    watch: HostComm
 
 
 class ModelExecutor:
-    """Owns the model, the streams, the phases and the graphs, and answers the calls of `StepLoop`.
+    """Owns the model, the streams, the plans and the graphs, and answers the calls of `StepLoop`.
 
     They come on the engine's thread, with the compute stream current.
     """
@@ -70,7 +66,7 @@ class ModelExecutor:
         limits: Limits,
         groups: Groups,
     ) -> None:
-        self._source, self._device, self._config = source, device, weights.config
+        self._source, self._device = source, device
         self.model = LanguageModel(
             weights,
             device,
@@ -83,71 +79,69 @@ class ModelExecutor:
             tp_group=groups.control,
             data_group=groups.data,
         )
-        split = self.model.split_policy
-        self.table = BatchTable(limits.max_batch_size)
+        transformer, self.batch = self.model.transformer, self.model.generation.batch
+        self._collectives = transformer.collectives
+        self.cache_layout = CacheLayout(transformer.cache_specs)
         self.planner = Planner(
-            self.table,
-            limits.max_tokens,
-            limits.session_len,
-            split.items,
-            split.min_blocks,
-            self.model.max_graph_tokens,
+            self.batch,
+            groups=len(self.cache_layout.groups),
+            window=self.cache_layout.window,
+            max_tokens=limits.max_tokens,
+            max_samples=limits.max_batch_size,
+            max_length=limits.session_len,
+            split_items=transformer.split_policy.items,
+            split_min_blocks=transformer.split_policy.min_blocks,
+            max_graph_tokens=transformer.max_graph_tokens,
         )
+        self.planner.bind(Mirror(device, arena, (self.planner.nbytes // 4,)) for _ in self.batch.phases)
         self._streams = _, self.compute_stream, _ = [device.stream() for _ in range(3)]
-        self._plans = [Mirror(device, arena, (self.planner.capacity,)) for _ in range(limits.phases)]
-        self.phases = [self._make_phase(index, limits) for index in range(limits.phases)]
+        for phase in self.batch.phases:
+            staging = 4 * (limits.session_len + limits.max_batch_size) + MAX_PACKED_BYTES + _SPARE_STAGING
+            phase.uploads = BatchCopy(device.driver, device.pinned((staging,), np.uint8))
+            phase.use_streams(*(stream.ptr for stream in self._streams))
         self._graphs: list[Handle] = []
 
     def admit(self, phase: int) -> None:
         """ADD as many waiting requests as there is room for. This never gives up the GIL."""
-        copy = self.phases[phase].uploads
-        newcomers, embeddings, taps = [], {}, {}
-        for request in self._source.take(self.table.vacancies, copy.room):
-            ledger, work = request.ledger, request.work
-            assert work is not None
-            slot = self._seat(ledger, work)
-            newcomers.append(Newcomer(slot, work.prompt.ids, work.prompt.device_ids, work.recipe, work.guide))
-            if work.prompt.embeddings:
-                embeddings[slot] = work.prompt.embeddings
-            if ledger.taps and ledger.taps.spans:
-                taps[slot] = ledger.taps
-        env = TensorMap({COPY: copy, NEWCOMERS: newcomers, EMBEDDINGS: embeddings, TAPS: taps})
-        self.model.run(BatchOp.ADD, phase, env)
+        copy, new = self.batch.phases[phase].uploads, []
+        for state in self._source.take(self.batch.vacancies, copy.room - 4 * self.batch.vacancies):
+            assert state.spec is not None
+            new.append(NewRequest(self.batch.add(state.spec, state.progress), state.spec, state))
+        self.model.run(BatchOp.ADD, phase, TensorMap({COPY: copy, NEW_REQUESTS: new}))
 
     def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]:
         return self._source.agree(endings)
 
-    def capture(self, phase: int, launch: tuple) -> int:
-        self._graphs.append(self._device.capture(partial(self.launch, phase, launch, ())))
+    def capture(self, descriptor: Record) -> int:
+        self._graphs.append(self._device.capture(partial(self.launch, descriptor, ())))
         return self._graphs[-1].ptr
 
-    def launch(self, phase: int, launch: tuple, chunks: Sequence[tuple[int, ...]]) -> None:
-        step = Launch(*launch)
-        env = TensorMap()
-        env[PLAN] = StepPlan(*Planner.views(self._plans[phase].device, *step[:4]))
-        env[CHUNKS] = [Chunk(*chunk) for chunk in chunks]
-        env[FEATURES] = Features(step.processed, step.logprobs, step.guided)
-        if step.model:
-            self.model.run(BatchOp.PREPARE, phase, env)
-            self.model.run(BatchOp.FORWARD, phase, env)
-        if step.sampling:
-            self.model.generate(phase, env)
+    def launch(self, descriptor: Record, rows: Sequence[Record]) -> None:
+        phase, shape = descriptor["phase"], descriptor["shape"]
+        arrays = self.planner.arrays(phase, shape)
+        env = TensorMap({ROWS: arrays.pop("rows"), SAMPLES: arrays["samples"], HOST_ROWS: _as_rows(rows)})
+        tables = arrays.pop("block_tables")
+        env[PLANS] = [StepPlan(**arrays, blocks=table, max_query_tokens=shape["query_tokens"]) for table in tables]
+        env[FEATURES] = Features(descriptor["processed"], descriptor["logprobs"], descriptor["guided"])
+        self.model.run_stages(descriptor["stages"], phase, env)
 
-    def tap(self, phase: int, chunks: Sequence[tuple[int, ...]]) -> None:
-        self.model.run(BatchOp.UNPREP, phase, TensorMap({CHUNKS: [Chunk(*chunk) for chunk in chunks]}))
-
-    def constrain(self, phase: int, rows: list[tuple[int, int]]) -> list[int]:
-        env = TensorMap({COPY: self.phases[phase].uploads, GUIDED_ROWS: rows})
+    def constrain(self, phase: int, rows: Sequence[Record]) -> tuple[list[int], list[int]]:
+        env = TensorMap({COPY: self.batch.phases[phase].uploads, HOST_ROWS: _as_rows(rows)})
         self.model.run(BatchOp.SETUP, phase, env)
-        return env[FAILED_SLOTS]
+        return env[FAILED_SLOTS], env[LATE_SLOTS]
 
-    def release(self, slots: list[int]) -> None:
-        self.model.run(BatchOp.DEL, -1, TensorMap({SLOTS: slots}))
+    def write_outputs(self, phase: int, rows: Sequence[Record]) -> None:
+        self.model.run(BatchOp.UNPREP, phase, TensorMap({HOST_ROWS: _as_rows(rows)}))
+
+    def release(self, slots: list[int]) -> list[int]:
+        env = TensorMap({SLOTS: slots})
+        self.model.run(BatchOp.DEL, -1, env)
+        return env[OVERFLOWED_SLOTS]
 
     def abort(self) -> None:
         """From any thread: stop the device waiting for other ranks."""
-        if self.model.collectives:
-            self.model.collectives.abort()
+        if self._collectives:
+            self._collectives.abort()
 
     def close(self) -> None:
         """Wait for the streams, on which only a loop that has failed leaves work, and drop the graphs."""
@@ -158,43 +152,9 @@ class ModelExecutor:
                 self._device.driver.synchronize(event.ptr)
         finally:
             self._graphs.clear()
-        if self.model.collectives:
-            self.model.collectives.close()
+        if self._collectives:
+            self._collectives.close()
 
-    def _seat(self, ledger: Ledger, work: Work) -> int:
-        prompt, recipe = work.prompt, work.recipe
-        tapped = {}
-        if ledger.taps and (spans := ledger.taps.spans):
-            tapped = {"tapped_from": min(span.start for span in spans), "tapped_until": max(span.end for span in spans)}
-        return self.table.add(
-            ledger.progress,
-            prompt.keys,
-            max_length=recipe.max_length,
-            space=work.space.id,
-            variant=self._config.cache_variant(prompt.length),
-            transient=work.space.transient,
-            resumed=work.space.resumed,
-            logprobs=recipe.logprob_entries,
-            processed=recipe.processed,
-            guided=recipe.guided,
-            patched_until=prompt.embeddings[-1].end if prompt.embeddings else 0,
-            **tapped,
-        )
 
-    def _make_phase(self, index: int, limits: Limits) -> Phase:
-        device, sampling = self._device, self.model.generation.sampling
-        staging = device.pinned((4 * limits.session_len + MAX_RECIPE_BYTES + _SPARE_STAGING,), np.uint8)
-        plan, draws, logprobs = (
-            (mirror.host.reshape(-1), mirror.device_address)
-            for mirror in (self._plans[index], sampling.draws[index], sampling.logprobs[index])
-        )
-        return Phase(
-            index,
-            device.driver,
-            BatchCopy(device.driver, staging),
-            streams=self._streams,
-            events=[device.event() for _ in range(3)],
-            plan=plan,
-            draws=draws,
-            logprobs=logprobs,
-        )
+def _as_rows(records: Sequence[Record]) -> list[Row]:
+    return [Row(**record) for record in records]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.core.engine_config import TurbomindEngineConfig
 
-MAX_WAITING = 2**18
-"""The most requests that may wait for a slot."""
+SLOW = 10
+"""Loading, sleeping, waking and updating may take this many times `rank_timeout`."""
 
 MAX_SHARED_BLOCKS = 2**18
 """A share of free memory never gives more blocks than this: 16 million tokens, which the host must index."""
@@ -17,7 +18,7 @@ MAX_SHARED_BLOCKS = 2**18
 CPU_CACHE_BYTES = 2 << 30
 """On the CPU, a share of free memory never gives more than this, unless `cache_max_bytes` does."""
 
-_BATCH_SIZES = {"H100": 1024, "H200": 1024, "H800": 1024, "A100": 384, "A800": 384}
+_BATCH_SIZES = {"H100": 1024, "H200": 1024, "GH200": 1024, "H800": 1024, "A100": 384, "A800": 384}
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ class Limits:
 def default_batch_size(device: Device) -> int:
     if device.kind == "cpu":
         return 64
-    return next((size for card, size in _BATCH_SIZES.items() if card in device.name), 128)
+    words = re.findall(r"\w+", device.name)
+    return next((size for card, size in _BATCH_SIZES.items() if card in words), 128)
 
 
-def cache_blocks(config: TurbomindEngineConfig, device: Device, block_bytes: int) -> int:
-    """The KV cache's size, now that everything else is allocated. Raises MemoryError, saying what to change."""
+def cache_entries(config: TurbomindEngineConfig, device: Device, block_bytes: int) -> int:
+    """How many blocks of all layers fit, now that all else is allocated. A MemoryError says what to change."""
     free, entries, cap = device.free_bytes(), config.cache_max_entry_count, config.cache_max_bytes
     one_block = f"one block of the KV cache ({BLOCK_TOKENS} tokens) takes {size_text(block_bytes)}"
     if cap is not None and cap < block_bytes:

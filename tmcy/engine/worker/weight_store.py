@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.worker.limits import size_text
 from tmcy.models.config import ModelConfig, read_config
 from tmcy.models.weights.model_weights import ModelWeights
+
+logger = logging.getLogger(__name__)
 
 
 def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:
@@ -53,6 +56,7 @@ class WeightStore:
         self.version = 0
         self.resident = True
         self._discarded = False
+        self._was_lent = self._edited = False  # since they were filled
         self.arena = device.arena()
         try:
             self.weights = self._allocate(model, rank, ranks)
@@ -71,6 +75,7 @@ class WeightStore:
                 self._device.copy(np.array([np.nan], np.float32), out=self._last_element(name))
                 self._lent.append(name)
         self._finish()
+        self._was_lent = True
         return TensorMap(self.weights.editable())
 
     def take_back(self) -> None:
@@ -81,9 +86,11 @@ class WeightStore:
             self._forget_lent(written)
         self.weights.process()
         self._finish()
+        self._edited |= self._was_lent
 
     def write(self, bucket: dict[str, Array]) -> None:
         """Copy in a bucket that `ModelWeights.check` has passed. If that is cut short, its tensors are unfilled."""
+        self._edited = True
         self._torn.update(bucket)
         self.weights.update(bucket)
         self._finish()
@@ -113,6 +120,12 @@ class WeightStore:
             ) from error
         self.resident = True
         if self._discarded:
+            if self._edited and not self._config.empty_init:
+                logger.warning(
+                    "Level-2 sleep discarded the updated weights, so the engine now has the checkpoint's again "
+                    "(weight_version 0). Call update_weights to replace them, or sleep at level 1 to keep them"
+                )
+            self._was_lent = self._edited = False
             self._fill()
             self.weights.process()
             self._discarded = False

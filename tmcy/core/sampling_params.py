@@ -11,18 +11,18 @@ import numpy as np
 from tmcy.backend.layouts import MAX_PREFIX_TOKENS, MAX_RULES, RULE, SETTINGS, RuleKind
 from tmcy.core.generation_config import GenerationConfig
 
-MAX_RECIPE_BYTES = SETTINGS.itemsize + MAX_RULES * RULE.itemsize + 4 * MAX_PREFIX_TOKENS
+MAX_PACKED_BYTES = SETTINGS.itemsize + MAX_RULES * RULE.itemsize + 4 * MAX_PREFIX_TOKENS
 
 _TEXT_LEVEL_FIELDS = ("stop_words", "bad_words", "return_ppl")
 _seeds = random.SystemRandom()  # the caller's own generators stay untouched
 
 
-class Recipe(NamedTuple):
+class PackedSamplingParams(NamedTuple):
     """One request's rows of `SlotState`, as bytes, and what the host must know of them.
 
     Attributes:
         max_length: the length at which the sequence ends.
-        logprob_entries: how many each draw writes.
+        logprob_entries: how many each sampled token has.
         processed: whether anything changes the logits before temperature.
     """
 
@@ -39,9 +39,9 @@ class Recipe(NamedTuple):
         return len(self.settings) + len(self.rules) + len(self.prefixes)
 
 
-def make_recipe(
+def pack_sampling_params(
     config: GenerationConfig, *, prompt_length: int, session_len: int, vocab: int, eos_ids: Sequence[int]
-) -> Recipe:
+) -> PackedSamplingParams:
     """Raises ValueError for a config that cannot be honoured with token ids and this vocabulary."""
     _check(config, vocab)
     rules, prefixes = _pack_rules(config, eos_ids)
@@ -51,13 +51,19 @@ def make_recipe(
     guided = config.response_format is not None and not _is_free_text(config.response_format)
     penalties = (config.repetition_penalty, config.presence_penalty, config.frequency_penalty)
     if config.greedy:
-        draw = (0, 0.0, 0, 1.0, 0.0)
+        filters = (0, 0.0, 0, 1.0, 0.0)
     else:
         seed = _seeds.getrandbits(64) if config.random_seed is None else config.random_seed
-        draw = (seed, config.temperature, config.top_k if 0 < config.top_k < vocab else 0, config.top_p, config.min_p)
+        filters = (
+            seed,
+            config.temperature,
+            config.top_k if 0 < config.top_k < vocab else 0,
+            config.top_p,
+            config.min_p,
+        )
     lengths = (prompt_length, min(prompt_length + (config.min_new_tokens or 0), max_length), max_length)
-    settings = (*draw, *penalties, *lengths, alternatives, config.logprobs_mode == "processed", guided, len(rules))
-    return Recipe(
+    settings = (*filters, *penalties, *lengths, alternatives, config.logprobs_mode == "processed", guided, len(rules))
+    return PackedSamplingParams(
         settings=np.array(settings, SETTINGS).tobytes(),
         rules=np.array(rules, RULE).tobytes(),
         prefixes=np.array(prefixes, np.int32).tobytes(),
