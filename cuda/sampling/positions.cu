@@ -17,7 +17,6 @@ extern "C" __global__ void derive_positions(const __grid_constant__ PositionsArg
     if (row.count == 0 && row.samples == 0) return;
     const bool padding = row.slot == PADDING;
     const int position = row.follows ? args.lengths[row.slot] - 1 : row.position;
-    const int prompt_length = padding ? 0 : args.settings[row.slot].prompt_length;
     const int logprob_entries = padding ? 0 : 1 + args.settings[row.slot].logprobs;
 
     for (int i = threadIdx.x; i < row.samples; i += blockDim.x) {
@@ -29,6 +28,6 @@ extern "C" __global__ void derive_positions(const __grid_constant__ PositionsArg
     if (!args.tokens) return;
     for (int i = threadIdx.x; i < row.count; i += blockDim.x)
         args.tokens[row.token + i] =
-            padding ? Token{PADDING, 0, 1} : Token{row.slot, position + i, max(prompt_length, position + i + 1)};
+            padding ? Token{PADDING, 0, 1} : Token{row.slot, position + i, max(row.rope_length, position + i + 1)};
     for (int i = threadIdx.x; i < row.items; i += blockDim.x) args.decode_work[row.first_item + i].position = position;
 }

@@ -57,7 +57,6 @@ def test_the_runtime_agrees_with_python(tmp_path):
 @pytest.mark.parametrize("swapped", [False, True])
 def test_the_kernels_agree_with_python(tmp_path, monkeypatch, swapped):
     sources = shutil.copytree(SOURCES, tmp_path / "cuda")
-    monkeypatch.setattr(compiler, "SOURCES", sources)
     monkeypatch.setenv("TMCY_CACHE_DIR", str(tmp_path / "cache"))
     records = IN_CUDA | ({"Token": layouts._int_record("position", "slot", "rope_length")} if swapped else {})
     facts = [fact.replace("__builtin_offsetof", "OFFSET") for fact in claims(records, str)]
@@ -67,6 +66,6 @@ def test_the_kernels_agree_with_python(tmp_path, monkeypatch, swapped):
     (sources / "probe.cu").write_text(head + "".join(f"static_assert({fact});\n" for fact in facts))
     if swapped:
         with pytest.raises(compiler.CompileError, match="static assertion"):
-            compile_variant(Variant.of("probe.cu"), Target(90))
+            compile_variant(Variant.of("probe.cu"), Target(90), sources)
     else:
-        assert compile_variant(Variant.of("probe.cu"), Target(90)).exists()
+        assert compile_variant(Variant.of("probe.cu"), Target(90), sources).exists()

@@ -197,14 +197,14 @@ def test_a_sequence_keeps_its_samples_while_its_drafts_are_right(untyped_rig):
 
 
 def test_positions_follow_the_lengths_on_the_device(untyped_rig):
-    batch = Batch(untyped_rig.rng, 300, [{"prompt_length": 400, "logprobs": 2}] * 4)
+    batch = Batch(untyped_rig.rng, 300, [{"logprobs": 2}] * 4)
     rows = [
-        Row(2, 0, 300, 100, follows=0, sample=0, samples=1, logprobs_at=0, first_item=0, items=0),
-        Row(0, 300, 4, 507, follows=1, sample=1, samples=4, logprobs_at=3, first_item=1, items=200),
-        Row(3, 304, 1, 450, follows=0, sample=5, samples=1, logprobs_at=15, first_item=0, items=1),
-        Row(1, 305, 130, 0, follows=0, sample=6, samples=0, logprobs_at=18, first_item=0, items=0),
-        Row(PADDING, 435, 13, 0, follows=0, sample=6, samples=2, logprobs_at=0, first_item=0, items=0),
-        Row(*[0] * 10),
+        Row(2, 0, 300, 100, follows=0, rope_length=400, sample=0, samples=1, logprobs_at=0, first_item=0, items=0),
+        Row(0, 300, 4, 507, follows=1, rope_length=400, sample=1, samples=4, logprobs_at=3, first_item=1, items=200),
+        Row(3, 304, 1, 450, follows=0, rope_length=400, sample=5, samples=1, logprobs_at=15, first_item=0, items=1),
+        Row(1, 305, 130, 0, follows=0, rope_length=400, sample=6, samples=0, logprobs_at=18, first_item=0, items=0),
+        Row(PADDING, 435, 13, 0, follows=0, rope_length=400, sample=6, samples=2, logprobs_at=0, first_item=0, items=0),
+        Row(*[0] * 11),
     ]
 
     def run(side):

@@ -98,6 +98,18 @@ def test_longrope_shares_no_prefix_between_a_short_and_a_long_prompt(saved):
     np.testing.assert_allclose(*rows, atol=1e-4)
 
 
+@pytest.mark.parametrize("async_", [0, 1])
+def test_a_sequence_that_outgrows_longropes_short_factors_is_computed_anew(saved, async_):
+    model, prompt = saved("phi-3.5"), random_ids(125)
+    with open_engine(model, "cpu", async_=async_) as engine:
+        output = generate(engine, prompt, 8, output_logits="generation", ignore_eos=True)
+    reference = load_model(model.path, "float32")
+    for count, logits in enumerate(output.tensors["logits"]):
+        expected = reference(torch.tensor([prompt + output.token_ids[:count]])).logits[0, -1]
+        np.testing.assert_allclose(logits, expected.detach(), atol=1e-3)
+    assert output.metrics.preemptions == 0
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_config_that_transformers_has_saved_reads_the_same(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))

@@ -27,9 +27,15 @@ def forced_logits(directory, dtype, prompt, tokens):
     """The prompt in one pass and then token by token, as generation does it: dynamic RoPE can tell."""
     model = load_model(directory, dtype)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5.x
-    cache = {keyword: DynamicCache(config=model.config), "use_cache": True}
-    steps = [prompt, *([token] for token in tokens[:-1])]
-    rows = [model(torch.tensor([ids]), **cache).logits[0].float().numpy() for ids in steps]
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] + 1 if rope.get("rope_type") == "longrope" else None
+    rows = []
+    for count in range(max(1, len(tokens))):
+        ids = [*prompt, *tokens[:count]]
+        if anew := count == 0 or len(ids) == switch:  # under LongRoPE, generate() drops its cache there
+            cache = {keyword: DynamicCache(config=model.config), "use_cache": True}
+        logits = model(torch.tensor([ids if anew else ids[-1:]]), **cache).logits[0].float().numpy()
+        rows.append(logits[-1:] if count else logits)
     return np.concatenate(rows)
 
 

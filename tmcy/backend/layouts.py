@@ -48,6 +48,7 @@ class Row(NamedTuple):
         token, count: its tokens are that many of the step's, from that index on.
         position: of its first token.
         follows: the row starts at the slot's newest token, of which `position` is only an upper bound.
+        rope_length: the least `rope_length` of its tokens: the prompt's length, or that of its last recomputation.
         sample, samples: its last `samples` tokens get rows of logits, from that index on.
         logprobs_at: where its entries start in the step's logprob buffer.
         first_item, items: its part of `StepPlan.decode_work`.
@@ -58,6 +59,7 @@ class Row(NamedTuple):
     count: int  # type: ignore[assignment]
     position: int
     follows: int
+    rope_length: int
     sample: int
     samples: int
     logprobs_at: int
@@ -90,7 +92,7 @@ class StepPlan:
 
     Attributes:
         tokens: (slot, position, rope_length) for each token. Its id is `history[slot, position]`.
-            `rope_length` is max(prompt length, position + 1), on which dynamic RoPE depends.
+            `rope_length` is max(`Row.rope_length`, position + 1), on which dynamic RoPE depends.
         decode_work: (token, position, table, split, splits, count). A decoding sequence gives `count`
             consecutive tokens, starting at `token` and `position`. It has `splits` adjacent items,
             numbered from 0, that share the context it sees evenly; a share may be empty. Sequences

@@ -85,6 +85,7 @@ class RequestSpec(NamedTuple):
         cache_keys: what the prefix cache compares: each id, or where the host does not know the input,
             a negative number that no other input has.
         embedding_ranges: ascending ranges whose embeddings come from the caller.
+        recompute: see `ModelConfig.recomputation`.
     """
 
     ticket: int
@@ -95,6 +96,7 @@ class RequestSpec(NamedTuple):
     priority: int = 0
     embedding_ranges: tuple[Range, ...] = ()
     output_ranges: OutputRanges = OutputRanges()
+    recompute: tuple[int, int] | None = None
 
     @property
     def upload_bytes(self) -> int:

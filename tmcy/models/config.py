@@ -78,6 +78,16 @@ class ModelConfig:
         """Two prompts may share cached blocks only if this is equal. It is 0 unless RoPE depends on the length."""
         return sum(rope.variant(prompt_length) for rope in self._ropes)
 
+    def recomputation(self, prompt_length: int) -> tuple[int, int] | None:
+        """The length past which a sequence must be computed anew, and its cache variant from then on.
+
+        LongRoPE turns every position by other frequencies once a sequence is long.
+        """
+        lengths = [rope.original_length for rope in self._ropes if rope.long_frequencies]
+        if not lengths or prompt_length > min(lengths):
+            return None
+        return min(lengths), self.cache_variant(min(lengths) + 1)
+
     @property
     def reordered(self) -> bool:
         """Whether quantised matrices group their inputs in an order of their own (desc_act)."""

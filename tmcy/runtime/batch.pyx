@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t
 from tmcy.runtime.progress cimport DISCARDED, LENGTH, NOT_FINITE, Progress
 from tmcy.runtime.records cimport PADDING, SampledToken, upper_length
 
-NO_OUTPUTS = 2**31 - 1, 0
+NEVER = 2**31 - 1, 0
 
 
 cdef class Batch:
@@ -42,11 +42,12 @@ cdef class Batch:
         sequence.progress = <void*>progress
         sequence.keys.assign(&keys[0], &keys[0] + keys.shape[0])
         sequence.prompt_length, sequence.max_length = keys.shape[0], sampling.max_length
-        sequence.priority = spec.priority
+        sequence.priority, sequence.rope_length = spec.priority, keys.shape[0]
+        sequence.recompute_past, sequence.later_variant = spec.recompute or NEVER
         sequence.logprobs, sequence.processed = sampling.logprob_entries, sampling.processed
         sequence.guided = sampling.guided
         sequence.embeddings_until = spec.embedding_ranges[-1][1] if spec.embedding_ranges else 0
-        sequence.outputs_from, sequence.outputs_until = spec.output_ranges.bounds or NO_OUTPUTS
+        sequence.outputs_from, sequence.outputs_until = spec.output_ranges.bounds or NEVER
         sequence.salt.id, sequence.salt.variant = salt.id, salt.variant
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
@@ -72,7 +73,7 @@ cdef class Batch:
         for slot in slots:
             sequence = <Sequence*>NULL if slot is None else &self.sequences[<int>slot]
             if sequence == NULL or sequence.ending or upper_length(sequence) == sequence.max_length:
-                step.rows.push_back(Row(PADDING, step.tokens, 1, 0, False, step.samples, 1, 0, 0, 0))
+                step.rows.push_back(Row(PADDING, step.tokens, 1, 0, False, 0, step.samples, 1, 0, 0, 0))
                 step.tokens += 1
                 step.samples += 1
             else:
@@ -113,9 +114,12 @@ cdef class Batch:
         """Schedule a sequence's next `count` positions, and a sample after each of the last `samples`."""
         cdef Sequence* sequence = &self.sequences[slot]
         cdef int position = sequence.computed
-        cdef bint follows = sequence.pending > 0
         step.rows.push_back(
-            Row(slot, step.tokens, count, position, follows, step.samples, samples, step.logprob_entries, 0, 0)
+            Row(
+                slot=slot, token=step.tokens, count=count, position=position, follows=sequence.pending > 0,
+                rope_length=sequence.rope_length, sample=step.samples, samples=samples,
+                logprobs_at=step.logprob_entries, first_item=0, items=0,
+            )
         )
         step.tokens += count
         step.has_embeddings |= position < sequence.embeddings_until

@@ -182,7 +182,7 @@ cdef class Planner:
         cdef size_t used = step.rows.size()
         cdef int tokens = step.shape.tokens - step.tokens, samples = step.shape.samples - step.samples
         memcpy(rows, step.rows.data(), used * sizeof(Row))
-        rows[used] = Row(PADDING, step.tokens, tokens, 0, False, step.samples, samples, 0, 0, 0)
+        rows[used] = Row(PADDING, step.tokens, tokens, 0, False, 0, step.samples, samples, 0, 0, 0)
         memset(rows + used + 1, 0, (step.shape.rows - used) * sizeof(Row))
 
     cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil:

@@ -12,7 +12,7 @@ cdef enum:
 
 
 cdef struct Row:
-    int32_t slot, token, count, position, follows, sample, samples, logprobs_at, first_item, items
+    int32_t slot, token, count, position, follows, rope_length, sample, samples, logprobs_at, first_item, items
 
 
 cdef struct Token:
@@ -59,6 +59,9 @@ cdef struct Sequence:
     vector[int32_t] keys  # one for each token that the host has seen: the prompt's, then the accepted ids
     int prompt_length
     int max_length
+    int rope_length  # see Row
+    int recompute_past  # on growing past this length it starts again, as `later_variant`; INT_MAX for never
+    int64_t later_variant
     int64_t priority
     int pending  # the most tokens that the steps in flight can add
     int rows_in_flight

@@ -15,6 +15,7 @@ cdef class Scheduler:
     cdef int postpone_sample(self, Row* row) except -1 nogil
     cdef void report(self) noexcept nogil
     cdef int start(self, Sequence* sequence, int rank, int budget) except -1 nogil
+    cdef int recompute(self, Sequence* sequence) except -1 nogil
     cdef int chunk_size(self, const Sequence* sequence, int budget) noexcept nogil
     cdef int make_room(self, Sequence* sequence, int rank, int count, bint starting) except -1 nogil
     cdef int preempt(self, Sequence* sequence) except -1 nogil

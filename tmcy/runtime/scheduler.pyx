@@ -1,5 +1,7 @@
 """Chooses what each step computes. It counts tokens and blocks, and touches no tensor."""
 
+from libc.limits cimport INT_MAX
+
 from tmcy.runtime.progress cimport NOT_FINITE, Progress
 from tmcy.runtime.records cimport is_decoding, upper_length
 from tmcy.runtime.sync cimport unix_microseconds
@@ -40,6 +42,8 @@ cdef class Scheduler:
             sequence = &self.batch.sequences[slot]
             if sequence.ending or is_spent(sequence):
                 continue
+            if upper_length(sequence) > sequence.recompute_past and not self.recompute(sequence):
+                continue
             if not sequence.running:
                 may_start = may_start and budget and self.start(sequence, rank, budget)
                 if not may_start:
@@ -48,7 +52,7 @@ cdef class Scheduler:
                 count = self.chunk_size(sequence, budget)
                 budget -= count
             elif sequence.has_drafts:
-                count = min(1 + self.max_drafts, sequence.max_length - upper_length(sequence))
+                count = min(1 + self.max_drafts, room_for_samples(sequence))
             else:
                 count = 1
             if count and self.make_room(sequence, rank, count, False):
@@ -96,6 +100,16 @@ cdef class Scheduler:
             self.board.current.prefix_hit_tokens += sequence.computed
         return 1
 
+    cdef int recompute(self, Sequence* sequence) except -1 nogil:
+        """Start a sequence again under its later cache variant. 0 while the host has yet to learn its length."""
+        if sequence.rows_in_flight:
+            return 0
+        if sequence.running:
+            self.cache.preempt(sequence)
+        sequence.salt.variant, sequence.rope_length = sequence.later_variant, sequence.keys.size()
+        sequence.recompute_past, sequence.has_drafts = INT_MAX, False
+        return 1
+
     cdef int chunk_size(self, const Sequence* sequence, int budget) noexcept nogil:
         return self.cache.fitting_chunk(sequence, min(upper_length(sequence) - sequence.computed, budget))
 
@@ -140,6 +154,10 @@ cdef inline bint is_spent(const Sequence* sequence) noexcept nogil:
     """Whether the steps in flight may bring it to its length limit."""
     cdef int limit = sequence.max_length
     return upper_length(sequence) == limit and (sequence.pending > 0 or sequence.computed == limit)
+
+
+cdef inline int room_for_samples(const Sequence* sequence) noexcept nogil:
+    return min(sequence.max_length - 1, sequence.recompute_past) + 1 - upper_length(sequence)
 
 
 cdef inline bint takes_drafts(const Sequence* sequence) noexcept nogil:

@@ -98,9 +98,7 @@ class ReferenceSamplingOps(Queueing):
                     samples[row.sample + index] = row.token + offset, row.slot, row.position + offset + 1, logprobs_at
                 if plan:
                     positions = np.arange(row.position, row.end)
-                    columns = np.broadcast_arrays(
-                        row.slot, positions, np.maximum(settings["prompt_length"], positions + 1)
-                    )
+                    columns = np.broadcast_arrays(row.slot, positions, np.maximum(row.rope_length, positions + 1))
                     plan.tokens[row.tokens(row.position, row.end)] = np.stack(columns, axis=1)
                     plan.decode_work[row.first_item : row.first_item + row.items].view(DECODE_WORK)["position"] = (
                         row.position

@@ -170,6 +170,7 @@ class Intake:
                 priority=config.priority,
                 embedding_ranges=tuple((span.start, span.end) for span in prompt.embeddings),
                 output_ranges=request.outputs.ranges,
+                recompute=self._model.recomputation(prompt.length),
             )
         )
 

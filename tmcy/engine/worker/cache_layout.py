@@ -15,7 +15,7 @@ from tmcy.core.cache_spec import CacheSpec, LayerCache, PagedCacheSpec
 from tmcy.runtime.cache.groups import CacheGroup, RecurrentGroup, WindowGroup
 
 _TYPICAL_LENGTH = 4096
-_WASTE_FOR_FEWER_GROUPS = 1.05
+_WASTE_FOR_FEWER_GROUPS = 1.1
 
 
 class CacheLayout:
