@@ -294,10 +294,12 @@ def sampling(bench: Bench, shape: Shape) -> Iterator[Row]:
     for name, values in filters.items():
         settings = np.zeros(256, SETTINGS)
         settings["temperature"], settings["top_k"], settings["top_p"] = values
-        state = SlotState(tables[0], bench.integers(settings.view(np.int32), -1, 16), tables[1], tables[2])
+        state = SlotState(
+            tables[0], bench.integers(settings.view(np.int32), -1, 16), tables[1], tables[2], lengths=None
+        )
         for rows in (1, 256):
             jobs: list[Callable[[], None]] = [
-                partial(ops.sample, batch[:rows], samples[:rows], state, draws=draws, cutoffs=cutoffs)
+                partial(ops.sample, batch[:rows], samples[:rows], state, sampled=draws, cutoffs=cutoffs)
                 for batch in 4 * logits
             ]
             yield {

@@ -89,8 +89,8 @@ class Standalone:
         self._session_len, self._vocab, self._eos_ids, self._grammars = session_len, vocab, eos_ids, grammars
         self._padded_vocab, self._group = padded_vocab, group
         self._logits = arena.empty(logits_shape, np.float32)
-        self._samples = arena.empty((logits_shape[0], len(SAMPLE)), np.int32)
-        self._steps = [_Step(arena.empty((logits_shape[0], len(ROW)), np.int32)) for _ in batch.phases]
+        self._samples = arena.empty((logits_shape[0], SAMPLE.itemsize // 4), np.int32)
+        self._steps = [_Step(arena.empty((logits_shape[0], ROW.itemsize // 4), np.int32)) for _ in batch.phases]
         self._unread: list[_Step] = []
         self._requests: dict[GenerationRequest, NewRequest] = {}  # the slot is PADDING until the first SETUP
         self._latest = device.event()
