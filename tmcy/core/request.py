@@ -73,7 +73,7 @@ class OutputBuffers(NamedTuple):
 
     @property
     def ranges(self) -> OutputRanges:
-        return OutputRanges(*(span and (span.start, span.end) for span in self))
+        return OutputRanges(*((span.start, span.end) if span else None for span in self))
 
 
 class RequestSpec(NamedTuple):
