@@ -134,3 +134,24 @@ def test_hundreds_of_tools_can_be_forced(tagged, name):
     ]
     plan = model.plan(ToolUse(tools, "required"))
     assert model.accepts(plan, model.written(calling(("tool_299", {"a299": 299, "b": "c"}))))
+
+
+def junk(rng, depth=4):
+    keys = ["type", "properties", "required", "enum", "const", "anyOf", "oneOf", "$ref", "$defs", "pattern", "a", ""]
+    if depth and rng.random() < 0.7:
+        values = [junk(rng, depth - 1) for _ in range(rng.randrange(4))]
+        return values if rng.random() < 0.3 else {rng.choice(keys): value for value in values}
+    return rng.choice([None, True, False, 1, "", "a", "string", "null", "#", "#/properties/a", "(", "<tool_call>"])
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5", "gemma4"])
+def test_any_schema_is_forced_if_it_is_not_strict_and_otherwise_at_worst_refused(tagged, name):
+    model, rng = Model(tagged, FAMILIES[name].template), random.Random(0)
+    for _ in range(30):
+        properties, more = {"a": junk(rng), "b": junk(rng)}, {"anyOf": junk(rng)} if rng.random() < 0.2 else {}
+        loose, strict = (ToolUse([tool("find", properties, "a", flag, **more)], NAMED) for flag in (False, True))
+        assert model.compiler.matcher(model.plan(loose).response_format)
+        try:
+            model.compiler.matcher(model.plan(strict).response_format)
+        except ValueError as error:
+            assert "'find'" in str(error)

@@ -101,9 +101,10 @@ class ChatFormat:
         if not tools and all(isinstance(turn, Mapping) and not any(map(turn.get, keys)) for turn in messages):
             return messages
         turns = plain(list(messages))
-        if not all(isinstance(turn, dict) for turn in [*turns, *(tools or ())]):
+        listed = tools if isinstance(tools, (list, tuple)) else [tools] * bool(tools)
+        if not all(isinstance(item, dict) for item in [*turns, *listed]):
             return messages  # the template's checks say what is wrong
-        return adapt(turns, tools, self._habits)
+        return adapt(turns, listed, self._habits)
 
     def plan(
         self,

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tmcy.core import checks
 from tmcy.text.grammar.response_format import MAX_CHARACTERS, any_of, composite, token_set
 from tmcy.text.parsing.formats import BARE_JSON, CallFormat, Members, Opening, pieces
 from tmcy.text.parsing.parser import Syntax
@@ -209,7 +210,11 @@ class AnswerGrammar:
         return f"{head} {self._members(call.members, tool)}"
 
     def _json(self, tool: Tool, schema: Any, fallback: Schema) -> str:
-        response_format = {"type": "json_schema", "json_schema": {"schema": schema if schema is not True else {}}}
+        if not isinstance(schema, Mapping):
+            if tool.is_strict and schema is not True:
+                raise ValueError(f"the tool {tool.name!r} has a parameter whose schema is {checks.show(schema)}")
+            schema = {}
+        response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
         options = {} if tool.is_strict else {"fallback": fallback}
         return self._lark.part(response_format, f"the schema of the tool {tool.name!r}", **options)
 
