@@ -136,7 +136,7 @@ def test_another_servers_streams_are_read_and_it_gets_only_what_is_asked(bench, 
     fields = {"model", "messages", "max_tokens", "temperature", "stream", "stream_options", "user"}
     assert other_server.bodies[-1].keys() == fields
     with Server(other_server.url, "m").sender() as send:
-        assert len(run_load(send, [Request("a", GenerationConfig())], Load())[0].pieces) == 2
+        assert len(run_load(send, [Request("a", GenerationConfig())], Load())[0].pieces) == 3  # the role is none
 
 
 @pytest.mark.parametrize(("kept", "complaint"), [(3, "ended before the answer"), (4, "does not report usage")])

@@ -143,5 +143,5 @@ def _read_events(response: HTTPResponse, trace: Trace) -> None:
         trace.error = "the stream ended before the answer did"
     elif not trace.prompt_tokens:
         trace.error = "the server does not report usage in a stream, so its tokens cannot be counted"
-    else:
-        trace.pieces[-1:] = [finished]  # the last tokens may have had no text
+    elif not trace.pieces or (trace.output_tokens > len(trace.pieces) and finished > trace.pieces[-1]):
+        trace.pieces.append(finished)  # the last tokens had no text

@@ -56,6 +56,7 @@ class Tokenizer:
 
     Attributes:
         pretrained: transformers' tokenizer.
+        named_tokens: "bos_token", "eos_token" and the like, as text.
         added_ids: The id of each token that is matched whole, by its text.
         special_ids: The same for those among them that `skip_special_tokens` hides.
         spellings: Each id's bytes.
@@ -63,13 +64,13 @@ class Tokenizer:
         prefixes_space: Encoding puts a space before the text, which decoding should take away.
     """
 
-    def __init__(self, model_path: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
-        self.directory = locate(model_path, weights=False, code=trust_remote_code)
+    def __init__(self, directory: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
+        self.directory = locate(directory, weights=False, code=trust_remote_code)
         self.pretrained = pretrained = load_tokenizer(self.directory, trust_remote_code)
         added = pretrained.added_tokens_decoder
         self.added_ids: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.special_ids: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
-        self._bos_token: str | None = pretrained.special_tokens_map.get("bos_token")
+        self.named_tokens: dict[str, str] = pretrained.special_tokens_map
         self._byte_level = "Ġ" in str(pretrained.convert_ids_to_tokens(self.encode("a b", False)))  # GPT-2's space
         self.spellings = self.spellings_hiding(())
         self.plain_spellings = self.spellings_hiding(self.special_ids.values())
@@ -101,7 +102,8 @@ class Tokenizer:
         A fast tokenizer releases the GIL while it works, so a long prompt does not stall the engine.
         """
         _utf8_length(text)
-        special = add_special_tokens and not (self._bos_token and text.startswith(self._bos_token))
+        bos = self.named_tokens.get("bos_token")
+        special = add_special_tokens and not (bos and text.startswith(bos))
         ids = self.pretrained.encode(text, add_special_tokens=special, verbose=False)
         return ids[1:] if special and not add_bos and ids[:1] == [self.bos_token_id] else ids
 
