@@ -233,6 +233,7 @@ def test_a_late_mask_delays_only_its_own_request(compiler, tokenizer, monkeypatc
 
     held.release.clear()  # it is now known to be slow, so its next mask is not waited for either
     assert compiler.fill_masks([quick, slow], [a, b], [0, 1], masks, timeout=1e6) == ({}, {1})
+    assert compiler.fill_masks([slow], [-1], [1], masks, timeout=1e6, has_other_rows=True) == ({}, {0})
     threading.Timer(0.05, held.release.set).start()
     assert compiler.fill_masks([slow], [-1], [1], masks, timeout=1e6) == ({}, set())  # unless it is alone
     assert allowed(masks[1]).tolist() == [EOS]

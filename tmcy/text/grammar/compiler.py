@@ -92,19 +92,28 @@ class GrammarCompiler:
         return self._load().filler.fill_now(matchers, tokens, rows, masks) if matchers else {}
 
     def fill_masks(
-        self, matchers: Sequence[Matcher], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray, timeout: float
+        self,
+        matchers: Sequence[Matcher],
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        masks: np.ndarray,
+        timeout: float,
+        has_other_rows: bool = False,
     ) -> tuple[dict[int, str], set[int]]:
         """Like `advance_and_fill`, but returns within about `timeout` seconds.
 
         A late matcher's row is left as it was, and its work goes on in the background. Pass it again,
         with the token -1, until its mask comes. The call waits neither for such a matcher nor for a
-        grammar that is known to be slow, unless no mask at all is ready.
+        grammar that is known to be slow, unless the step would do nothing: no mask is ready, and it does
+        not also run rows without a grammar (`has_other_rows`).
 
         Returns:
             A message for each index whose matcher has failed, and the indices whose masks are late.
         """
         self._check(masks)
-        return self._load().filler.fill_within(matchers, tokens, rows, masks, timeout) if matchers else ({}, set())
+        if not matchers:
+            return {}, set()
+        return self._load().filler.fill_within(matchers, tokens, rows, masks, timeout, has_other_rows)
 
     def close(self) -> None:
         """Ends the threads and processes. Grammars that are not yet compiled fail."""

@@ -96,7 +96,13 @@ class MaskFiller:
         return batch.failures
 
     def fill_within(
-        self, matchers: Sequence[Matcher], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray, timeout: float
+        self,
+        matchers: Sequence[Matcher],
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        masks: np.ndarray,
+        timeout: float,
+        has_other_rows: bool,
     ) -> tuple[dict[int, str], set[int]]:
         deadline = time.monotonic() + timeout
         wait(self._start(matchers, tokens, timeout), timeout)
@@ -104,7 +110,7 @@ class MaskFiller:
         for index, matcher in enumerate(matchers):
             assert matcher.pending is not None
             members[matcher.pending[0]].append((index, matcher.pending[1]))
-        if not any(future.done() for future in members):
+        if not has_other_rows and not any(future.done() for future in members):
             wait(members, max(0, deadline - time.monotonic()), FIRST_COMPLETED)
 
         failures: dict[int, str] = {}
