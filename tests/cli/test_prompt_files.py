@@ -102,9 +102,9 @@ def test_what_cannot_be_read_is_named_with_its_place(read, name, text, complaint
 
 
 def test_two_rows_get_two_answers_with_their_other_columns(tmcy, model, tmp_path):
-    (tmp_path / "in.csv").write_text('index,prompt,topic,max_tokens\n7,"a\nb",x,1\n8,c,y,2\n')
+    (tmp_path / "in.csv").write_text('index,prompt,priority,max_tokens\n7,"a\nb",x,1\n8,c,y,2\n')
     answers = [json.loads(line) for line in tmcy("generate", *model, "-i", tmp_path / "in.csv").out.splitlines()]
-    assert [(each["index"], each["input_index"], each["topic"], each["generated_tokens"]) for each in answers] == [
+    assert [(each["index"], each["input_index"], each["priority"], each["generated_tokens"]) for each in answers] == [
         (0, "7", "x", 1),
         (1, "8", "y", 2),
     ]

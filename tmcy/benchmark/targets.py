@@ -61,9 +61,7 @@ def engine_target(engine: TurboMind) -> Target:
     def draw(workload: Workload) -> list[Request]:
         return list(map(Request, workload.prompts(np.random.default_rng(), engine.vocab_size), workload.configs()))
 
-    return Target(
-        engine.device.name, engine_sender(engine), engine.session_len, draw, lambda: engine.update_weights({})
-    )
+    return Target(engine.device.name, engine_sender(engine), engine.session_len, draw, engine.reset_prefix_cache)
 
 
 def pipeline_target(pipe: Pipeline) -> Target:

@@ -21,7 +21,8 @@ _OTHER_SPELLINGS = {
 }
 
 PROMPT_KEYS = ("prompt", "messages")
-SETTING_KEYS = (*FIELD_NAMES, "top_logprobs")
+# Answers are written in order, so a priority would do nothing, and tables often have such a column of their own.
+SETTING_KEYS = (*(name for name in FIELD_NAMES if name != "priority"), "top_logprobs")
 ARGUMENT_KEYS = (
     *("chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "reasoning_effort"),
     *("continue_final_message", "add_generation_prompt"),
@@ -30,7 +31,7 @@ ARGUMENT_KEYS = (
 _ENDPOINTS = {"/chat/completions": "messages", "/completions": "prompt"}
 _WITHOUT_EFFECT = (  # the fields of OpenAI's requests that never change an answer here
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction", "priority"),
 )
 
 
