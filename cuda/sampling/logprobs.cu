@@ -16,7 +16,7 @@ INLINE void report(const Distribution& distribution, int vocab, int chosen, int 
     __shared__ u64 likeliest[MAX_LOGPROBS];
     __shared__ int found;
     if (threadIdx.x == 0) found = 0;
-    Row row(distribution.logits, vocab);
+    LogitsRow row(distribution.logits, vocab);
     for (int first = threadIdx.x / 32 * 4; first < row.chunks; first += THREADS / 32 * 4)
         find_chunk_maxima<4>(row.logits, vocab, first, row.maxima);
     row.open();

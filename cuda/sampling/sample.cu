@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(256) scan_logits(const __grid_const
                          reinterpret_cast<u32*>(args.maxima) + i64(blockIdx.y) * ceil_div(args.vocab, CHUNK));
 }
 
-INLINE void filter(Row& row, const Settings& settings) {
+INLINE void filter(LogitsRow& row, const Settings& settings) {
     const float temperature = settings.temperature;
     if (0 < settings.top_k && settings.top_k < row.vocab) row.keep_top(settings.top_k);
     else row.narrow(LOWEST_KEY);
@@ -40,7 +40,7 @@ INLINE void filter(Row& row, const Settings& settings) {
     if (settings.min_p > 0) row.narrow(key_of(logit_of(row.top_key) + temperature * logf(settings.min_p)));
 }
 
-INLINE int draw(const Row& row, const Settings& settings, int position) {
+INLINE int draw(const LogitsRow& row, const Settings& settings, int position) {
     constexpr float HOPELESS = -20;  // noise lies between -2.9 and 16.7
     u64 best = 0;
     row.for_each_quad([&](int first, const float (&quad)[4]) {
@@ -59,7 +59,7 @@ INLINE int draw(const Row& row, const Settings& settings, int position) {
     return token_of(max_over_block(best));
 }
 
-INLINE int draw_greedily(Row& row) {
+INLINE int draw_greedily(LogitsRow& row) {
     row.narrow(row.top_key);
     u64 best = 0;
     row.for_each([&](int token, u32 key) { best = max(best, ranked(key, token)); });
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) sample(const __grid_con
     if (sample.slot == PADDING) return;
     const Settings settings = args.slots.settings[sample.slot];
 
-    Row row(args.logits + i64(blockIdx.x) * args.stride, args.vocab);
+    LogitsRow row(args.logits + i64(blockIdx.x) * args.stride, args.vocab);
     for (int chunk = threadIdx.x; chunk < row.chunks; chunk += THREADS)
         row.maxima[chunk] = args.maxima[i64(blockIdx.x) * row.chunks + chunk];
     row.open();

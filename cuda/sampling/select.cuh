@@ -87,7 +87,7 @@ INLINE u32 radix_select(u32 need, Items items) {
 
 // A row of logits, narrowed step by step to those at or above `floor`.
 // Dynamic shared memory holds two words a chunk.
-struct Row {
+struct LogitsRow {
     const float* logits;
     int vocab, chunks;
     u32* maxima;  // the caller fills these, then calls `open`
@@ -95,7 +95,7 @@ struct Row {
     int live_count;
     u32 floor, top_key;
 
-    INLINE Row(const float* logits, int vocab) : logits(logits), vocab(vocab), chunks(ceil_div(vocab, CHUNK)) {
+    INLINE LogitsRow(const float* logits, int vocab) : logits(logits), vocab(vocab), chunks(ceil_div(vocab, CHUNK)) {
         extern __shared__ u32 row_memory[];
         maxima = row_memory;
         live = reinterpret_cast<int*>(row_memory + chunks);
