@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tmcy.backend.layouts import Array
+from tmcy.core.pooling_params import PoolingParams
 from tmcy.core.sampling_params import PackedSamplingParams
 from tmcy.core.span import Span
 from tmcy.core.status import Status
@@ -29,19 +31,21 @@ _ERRORS: dict[int, str] = {
 
 
 class CacheSalt(NamedTuple):
-    """Requests share cached blocks only if they agree on `id` and `variant`.
+    """Requests share cached blocks only if they agree on `id`, `variant` and `adapter`.
 
     Attributes:
         id: who may share: everyone, those with one `cache_salt`, one session, or this request alone.
         variant: how the blocks are computed; see `ModelConfig.cache_variant`.
         transient: no later request has this id, so its blocks are freed when it ends.
         resumed: earlier requests may have left blocks under the id.
+        adapter: the id of the LoRA adapter that the request runs with, or 0. Each load takes a new one.
     """
 
     id: int = 0
     variant: int = 0
     transient: bool = False
     resumed: bool = False
+    adapter: int = 0
 
 
 class OutputRanges(NamedTuple):
@@ -50,12 +54,34 @@ class OutputRanges(NamedTuple):
     logits: Range | None = None
     hidden: Range | None = None
     scores: Range | None = None
+    layers: Range | None = None
+    pooled: Range | None = None
 
     @property
     def bounds(self) -> Range | None:
         """The least range that holds them all."""
         ranges = [each for each in self if each and each[0] < each[1]]
         return (min(start for start, _ in ranges), max(end for _, end in ranges)) if ranges else None
+
+
+@dataclass(frozen=True)
+class LayerStates(Span):
+    """`array` is [positions, layers, hidden]: the residual stream after as many layers as each of `depths` says."""
+
+    depths: tuple[int, ...]
+
+
+class Pooled(NamedTuple):
+    """One vector from the positions [start, end).
+
+    Attributes:
+        vectors: float32. The pooled state, and then the output of each layer of a score head. The last is the result.
+    """
+
+    start: int
+    end: int
+    params: PoolingParams
+    vectors: tuple[Array, ...]
 
 
 class OutputBuffers(NamedTuple):
@@ -70,6 +96,8 @@ class OutputBuffers(NamedTuple):
     logits: Span | None = None
     hidden: Span | None = None
     scores: Span | None = None
+    layers: LayerStates | None = None
+    pooled: Pooled | None = None
 
     @property
     def ranges(self) -> OutputRanges:
@@ -102,6 +130,12 @@ class RequestSpec(NamedTuple):
     def upload_bytes(self) -> int:
         """What its ADD stages."""
         return self.prompt_ids.nbytes + self.sampling.nbytes
+
+    @property
+    def eager_until(self) -> int:
+        """Positions before this cannot be computed by a graph: they read or write the caller's arrays in mid-pass."""
+        layers = self.output_ranges.layers
+        return max(self.embedding_ranges[-1][1] if self.embedding_ranges else 0, layers[1] if layers else 0)
 
 
 @dataclass(eq=False)

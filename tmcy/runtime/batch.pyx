@@ -46,9 +46,9 @@ cdef class Batch:
         sequence.recompute_past, sequence.later_variant = spec.recompute or NEVER
         sequence.logprobs, sequence.processed = sampling.logprob_entries, sampling.processed
         sequence.guided = sampling.guided
-        sequence.embeddings_until = spec.embedding_ranges[-1][1] if spec.embedding_ranges else 0
+        sequence.eager_until = spec.eager_until
         sequence.outputs_from, sequence.outputs_until = spec.output_ranges.bounds or NEVER
-        sequence.salt.id, sequence.salt.variant = salt.id, salt.variant
+        sequence.salt.id, sequence.salt.variant, sequence.salt.adapter = salt.id, salt.variant, salt.adapter
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
         sequence.has_drafts = False
@@ -108,7 +108,8 @@ cdef class Batch:
     cdef void clear_step(self, Step* step) noexcept nogil:
         step.rows.clear()
         step.tokens = step.samples = step.logprob_entries = 0
-        step.processed = step.guided = step.has_embeddings = step.has_outputs = step.drafts = False
+        step.processed = step.guided = step.has_eager_rows = step.has_outputs = step.drafts = False
+        step.has_adapters = False
 
     cdef int add_row(self, Step* step, int slot, int count, int samples) except -1 nogil:
         """Schedule a sequence's next `count` positions, and a sample after each of the last `samples`."""
@@ -122,7 +123,8 @@ cdef class Batch:
             )
         )
         step.tokens += count
-        step.has_embeddings |= position < sequence.embeddings_until
+        step.has_eager_rows |= position < sequence.eager_until
+        step.has_adapters |= sequence.salt.adapter != 0
         step.has_outputs |= max(position, sequence.outputs_from) < min(position + count, sequence.outputs_until)
         if samples:
             step.samples += samples

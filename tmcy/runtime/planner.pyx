@@ -75,7 +75,7 @@ cdef class Planner:
         """Choose the step's shape, write its plan, and add that to the phase's uploads."""
         cdef Step* step = &phase.step
         self.divide(step)
-        step.eager = step.has_embeddings or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
+        step.eager = step.has_eager_rows or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
         if not step.eager:
             step.shape = self.bucket(step.shape)
 

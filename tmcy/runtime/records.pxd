@@ -47,10 +47,11 @@ cdef struct BlockTable:
     int cached  # the entries before this have been offered to the prefix tree
 
 
-# Sequences share cached blocks only if both fields agree. See tmcy.core.request.CacheSalt.
+# Sequences share cached blocks only if all fields agree. See tmcy.core.request.CacheSalt.
 cdef struct Salt:
     int64_t id
     int64_t variant
+    int64_t adapter
 
 
 # A request, from ADD to DEL. The device's length for its slot is between keys.size() and that plus `pending`.
@@ -72,7 +73,7 @@ cdef struct Sequence:
     bint processed
     bint guided
     bint has_drafts  # its latest step leaves draft tokens after its newest token
-    int embeddings_until  # positions before this may have input embeddings
+    int eager_until  # see RequestSpec.eager_until
     int outputs_from  # the caller still wants outputs for these positions
     int outputs_until
 
@@ -104,8 +105,9 @@ cdef struct Step:
     int logprob_entries
     bint processed  # some row's logits are changed before sampling
     bint guided
-    bint has_embeddings
+    bint has_eager_rows
     bint has_outputs
+    bint has_adapters
     bint drafts  # it ends by drafting tokens for the next step
     bint eager  # it is launched from Python, not replayed as a graph
     Shape shape

@@ -30,7 +30,7 @@ cdef struct BatchDescriptor:
     int phase
     int stages
     Shape shape
-    bint processed, logprobs, guided
+    bint processed, logprobs, guided, adapters
 
 
 cdef class StepLoop:
@@ -40,7 +40,7 @@ cdef class StepLoop:
 
         host.admit(phase)                requests wait and a slot is vacant
         host.capture(descriptor)         a graph is needed for the first time; returns its address
-        host.launch(descriptor, rows)    the step is too large for a graph, or `rows` have input embeddings
+        host.launch(descriptor, rows)    the step is too large for a graph, or `rows` need the host in mid-pass
         host.constrain(phase, rows)      `rows` need grammar masks; returns the slots that failed, and the late
         host.write_outputs(phase, rows)  after the step's kernels, the callers of `rows` want outputs
         host.release(slots)              requests with a grammar or arrays leave; returns those that overflowed
@@ -184,7 +184,8 @@ cdef class StepLoop:
 
     cdef int launch(self, Phase phase, int stages) except -1 nogil:
         cdef Step* step = &phase.step
-        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, False, False, False)
+        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, False, False, False, False)
+        descriptor.adapters = step.has_adapters and (stages & TARGET) != 0
         if stages & VERIFY:
             descriptor.processed, descriptor.guided = step.processed, step.guided
             descriptor.logprobs = step.logprob_entries > 0
@@ -216,7 +217,7 @@ cdef class StepLoop:
         self.batch.c_retire()
         for slot in self.batch.leaving:
             sequence = &self.batch.sequences[slot]
-            if sequence.guided or sequence.embeddings_until or sequence.outputs_until:
+            if sequence.guided or sequence.eager_until or sequence.outputs_until:
                 return self.release()
         return 0
 
@@ -260,7 +261,7 @@ cdef class StepLoop:
     cdef int launch_eagerly(self, Step* step, BatchDescriptor descriptor) except -1 with gil:
         cdef Row row
         self.called_python = True
-        rows = [row for row in step.rows if row.position < self.batch.sequences[row.slot].embeddings_until]
+        rows = [row for row in step.rows if row.position < self.batch.sequences[row.slot].eager_until]
         self.host.launch(descriptor, rows)
         return 0
 

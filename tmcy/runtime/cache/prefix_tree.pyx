@@ -32,7 +32,7 @@ cdef class PrefixTree:
         cdef TreeNode* node
         while index != NONE:
             node = &self.nodes[index]
-            if node.parent == parent and node.salt.id == salt.id and node.salt.variant == salt.variant:
+            if node.parent == parent and memcmp(&node.salt, &salt, sizeof(Salt)) == 0:
                 if memcmp(node.keys, keys, sizeof(node.keys)) == 0:
                     break
             index = node.next
@@ -101,7 +101,7 @@ cdef class PrefixTree:
             self.release(node)
 
     cdef unsigned bucket_of(self, Salt salt, int parent, const int32_t* keys) noexcept nogil:
-        cdef uint64_t state = mix(mix(mix(0, salt.id), salt.variant), parent)
+        cdef uint64_t state = mix(mix(mix(mix(0, salt.id), salt.variant), salt.adapter), parent)
         cdef uint64_t pair
         cdef int at
         for at in range(BLOCK_TOKENS // 2):
