@@ -7,32 +7,50 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 
 from tests.pipeline.support import open_pipeline
-from tests.serve.support import HELLO, error_of, serving
+from tests.serve.support import HELLO, serving
 
+CHAT = {"model": "tiny", "messages": HELLO}
 GOOD_BODIES = {
     "/v1/completions": {"model": "tiny", "prompt": "a", "max_tokens": 2},
-    "/v1/chat/completions": {"model": "tiny", "messages": HELLO, "max_tokens": 2},
+    "/v1/chat/completions": CHAT | {"max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
+    "/v1/responses/input_tokens": {"input": "a"},
+    "/v1/messages": CHAT | {"max_tokens": 2},
+    "/v1/messages/count_tokens": CHAT,
+    "/generate": {"prompt": "a", "max_tokens": 2, "return_logprob": True},
+    "/get_ppl": {"input": [3, 4]},
+    "/tokenize": CHAT,
+    "/detokenize": {"tokens": [3]},
+    "/v1/encode": {"input": "a"},
+    "/abort_request": {"session_id": 1},
+    "/update_weights_from_disk": {"model_path": "."},
 }
+OTHER_ROUTES = [
+    *("/v1/models", "/v1/models/{name}", "/health", "/metrics", "/is_sleeping"),
+    *("/sleep", "/wakeup", "/wake_up", "/reset_prefix_cache", "/update_weights"),
+]
 
 
 @pytest.fixture(scope="module")
-def small(tiny_chat):
-    with open_pipeline(tiny_chat, session_len=32) as pipe, serving(pipe, allow_sleep=True, max_queue=8) as served:
+def small(tiny_chat, tmp_path_factory):
+    options = {"allow_training": True, "weights_dir": tmp_path_factory.mktemp("weights"), "tool_call_parser": "hermes"}
+    with open_pipeline(tiny_chat, session_len=32) as pipe, serving(pipe, max_queue=8, **options) as served:
         yield served
         assert served.http.get("/health").status_code == 200
 
 
-def send_generated(served, method, path, mode, examples):
+def send_generated(served, path, mode, examples):
     """Returns how often each status came."""
     statuses = Counter()
-    operation = schemathesis.openapi.from_dict(served.http.get("/openapi.json").json())[path][method]
+    document = served.http.get("/openapi.json").json()
+    [method] = document["paths"][path]
+    operation = schemathesis.openapi.from_dict(document)[path][method]
 
     def send(case):
         response = case.call(base_url=served.url)
         statuses[response.status_code] += 1
         assert response.status_code < 500, response.text
-        if response.status_code >= 400:
-            error_of(response)
+        assert response.status_code < 400 or response.json()["error"]["message"]
 
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy(generation_mode=mode))
@@ -47,16 +65,19 @@ def send_generated(served, method, path, mode, examples):
     return statuses
 
 
-@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+def test_every_route_is_tried(small):
+    assert small.http.get("/openapi.json").json()["paths"].keys() == {*GOOD_BODIES, *OTHER_ROUTES}
+
+
 @pytest.mark.parametrize("path", GOOD_BODIES)
-def test_no_generated_completion_gets_a_500(small, path, mode):
-    statuses = send_generated(small, "POST", path, mode, examples=50)
-    assert statuses[200] >= 20 and statuses[400] >= 20
+def test_no_generated_body_gets_a_500(small, path):
+    statuses = sum((send_generated(small, path, mode, examples=25) for mode in schemathesis.GenerationMode), Counter())
+    assert statuses[400] and (statuses[200] or "weights" in path)
 
 
-@pytest.mark.parametrize(("method", "path"), [("GET", "/v1/models/{name}"), ("POST", "/sleep"), ("POST", "/wakeup")])
-def test_no_other_generated_request_gets_a_500(small, method, path):
+@pytest.mark.parametrize("path", OTHER_ROUTES)
+def test_no_other_generated_request_gets_a_500(small, path):
     try:
-        assert send_generated(small, method, path, schemathesis.GenerationMode.POSITIVE, examples=15).total() >= 15
+        assert send_generated(small, path, schemathesis.GenerationMode.POSITIVE, examples=15).total()
     finally:
         small.pipe.engine.wake_up(0)

@@ -32,7 +32,7 @@ class Batch:
         self._unfinished = 0
         self._running: set[Answer] = set()
         self._drawing = True
-        self._abandoned = False
+        self._aborted = False
         self._input_error: Exception | None = None
 
     def responses(self) -> Generator[Response, None, None]:
@@ -65,6 +65,12 @@ class Batch:
         if self._input_error is not None:
             raise self._input_error
 
+    def abort(self) -> None:
+        """Ends every answer, running or still to come, with `finish_reason` "abort". Any thread may call it."""
+        self._aborted = True
+        for answer in list(self._running):
+            answer.cancel()
+
     def _has_room(self) -> bool:
         return self._drawing and self._unfinished < self._window
 
@@ -84,7 +90,7 @@ class Batch:
             answer = self._make_answer(job)
             self._running.add(answer)
             answer.start(notify)
-            if self._abandoned:  # by the event loop, while this thread was submitting
+            if self._aborted:  # perhaps by another thread, while this one was submitting
                 answer.cancel()
 
     def _read(self, item: News) -> Response | None:
@@ -96,7 +102,7 @@ class Batch:
         return response
 
     def _abandon(self) -> None:
-        self._drawing, self._abandoned = False, True
+        self._drawing, self._aborted = False, True
         for answer in list(self._running):
             answer.cancel()
 

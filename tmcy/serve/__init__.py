@@ -1,1 +1,4 @@
-"""An OpenAI-compatible HTTP server over a pipeline. All but `settings` need the `serve` extra."""
+"""An HTTP server over a pipeline: one `core`, and a package for each protocol, which only translates.
+
+All but `settings` need the `serve` extra.
+"""
