@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import serve
+from bench import hostile, serve
 from bench.timing import Timing
 from tmcy.benchmark.load import Trace
 from tmcy.benchmark.workloads import Workload
@@ -27,3 +27,10 @@ def test_the_figures_follow_from_the_arrival_times():
         2,
     )
     assert (figures["first_token_ms"]["p50"], figures["between_events_ms"]["p50"]) == pytest.approx((200, 200))
+
+
+def test_a_hostile_request_is_measured_beside_a_stream(tmp_path):
+    hostile.main(["--device=cpu", "--only", "one-bad-id", "--quiet-seconds=0.1", f"--out={tmp_path}"])
+    figures = json.loads((tmp_path / "hostile-tiny.json").read_text())["figures"]
+    assert figures["one-bad-id"]["statuses"] == [400]
+    assert all(case["worst_gap_s"] > 0 and case["worst_health_s"] > 0 for case in figures.values())
