@@ -1,7 +1,7 @@
 // Attention for sequences that have up to MAX_TOKENS new tokens: out = softmax(q Kᵀ × scale) V, with
 // the new tokens' norms, RoPE and cache write. The cost is reading the cache.
 //
-// Grid: (row tiles, KV heads, work items). An item is an even share of the keys that a sequence sees.
+// Grid: (KV heads × ROW_TILES, work items). An item is an even share of the keys that a sequence sees.
 // The rows of a product are a KV head's queries, token after token, and a tile is 16 of them. Tiles
 // run side by side, so all but one find the cache in L2.
 // Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in one slice of the head, and brings
@@ -16,7 +16,7 @@ struct DecodeArgs {
     Layer layer;
     const DecodeWork* work;
     float* partials;  // [items][KV heads][MAX_TOKENS × group][RECORD_FLOATS]
-    int* arrivals;    // [items][KV heads][row tiles], zero between kernels
+    int* arrivals;    // [items][KV heads][ROW_TILES], zero between kernels
 };
 
 constexpr int WARPS = 4;
@@ -100,14 +100,35 @@ INLINE void append_token(const Cell (&cells)[2], int slice, int position, u8* ti
                                 slice * CHUNKS + chunk, words, range);
 }
 
+// Writes a thread's dimensions of the output, once every share has been merged.
+template <int VECTORS, int STRIDE>
+INLINE void finish(const Partial<VECTORS, STRIDE>& sum, const Layer& layer, int token, int kv_head, int member,
+                   int first) {
+    const auto& [output, peak, mass] = sum;
+    const int head = kv_head * layer.group + member;
+    const auto exists = [&](int i) { return !is_padding((first + i * STRIDE) / 8); };
+    Packed<4> gates[VECTORS];
+#pragma unroll
+    for (int i = 0; GATED && i < VECTORS; ++i)
+        if (exists(i)) gates[i] = load<4>(layer.gate(token, kv_head, member) + first + i * STRIDE);
+    const float inverse = __fdividef(1.0f, layer.sinks ? mass + exp2_fast(layer.sink(head) - peak) : mass);
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) {
+        Packed<4> y =
+            pack({output[i].x * inverse, output[i].y * inverse, output[i].z * inverse, output[i].w * inverse});
+        if constexpr (GATED) y = gated(y, gates[i]);
+        if (exists(i)) store(layer.output(token, head) + first + i * STRIDE, y);
+    }
+}
+
 INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* rings) {
     // A thread takes more of a row where rows are many or wide, since each pass over them waits for memory.
     constexpr int VECTORS = MAX_TOKENS > 1 ? SLICE_DIM / 32 : SLICES, BATCH = VECTORS > 2 ? 4 : 8;
-    using Part = Partial<VECTORS>;
-    constexpr int SLICE_THREADS = Part::STRIDE / 4, ROW_THREADS = SLICES * SLICE_THREADS;
+    using Part = Partial<VECTORS, SLICE_DIM / VECTORS>;
+    constexpr int SLICE_THREADS = SLICE_DIM / VECTORS / 4, ROW_THREADS = SLICES * SLICE_THREADS;
     constexpr int ROWS_AT_ONCE = WARPS * 32 / ROW_THREADS;
     const Layer& layer = args.layer;
-    const int item = blockIdx.z, first_item = item - job.work.split, splits = job.work.splits;
+    const int item = blockIdx.y, first_item = item - job.work.split, splits = job.work.splits;
     const int own_row = threadIdx.x / ROW_THREADS, slice = threadIdx.x % ROW_THREADS / SLICE_THREADS;
     const int first_in_slice = threadIdx.x % SLICE_THREADS * 4, first = slice * SLICE_DIM + first_in_slice;
     const int head_records = MAX_TOKENS * layer.group, item_floats = layer.kv_heads * head_records * RECORD_FLOATS;
@@ -115,7 +136,7 @@ INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* ri
         args.partials + i64(first_item) * item_floats + (job.kv_head * head_records + job.first_row) * RECORD_FLOATS;
     const auto record = [&](int split, int row) { return records + (split * item_floats + row * RECORD_FLOATS); };
     const auto write = [&](const Part& sum, int row) {
-        sum.finish(layer, job.work.token + job.token(row), job.kv_head, job.member(row), first);
+        finish(sum, layer, job.work.token + job.token(row), job.kv_head, job.member(row), first);
     };
 
 #pragma unroll 1
@@ -130,7 +151,7 @@ INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* ri
         if (splits == 1) write(sum, row);
         else sum.write<STORED_DIM>(record(job.work.split, row), first);
     }
-    int* arrivals = args.arrivals + (first_item * layer.kv_heads + job.kv_head) * gridDim.x + blockIdx.x;
+    int* arrivals = args.arrivals + first_item * gridDim.x + blockIdx.x;
     if (splits == 1 || !arrives_last(arrivals, splits)) return;
 
 #pragma unroll 1
@@ -148,15 +169,17 @@ INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* ri
     }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 3) attend_decode(const __grid_constant__ DecodeArgs args) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
+    attend_decode(const __grid_constant__ DecodeArgs args) {
     const Layer& layer = args.layer;
-    DecodeWork work = args.work[blockIdx.z];
+    DecodeWork work = args.work[blockIdx.y];
     if (MAX_TOKENS == 1) work.count = 1;
-    const int first_row = blockIdx.x * 16;
-    const Job job = {work, int(blockIdx.y), layer.group, first_row, min(work.count * layer.group - first_row, 16)};
+    const int first_row = blockIdx.x % ROW_TILES * 16;
+    const Job job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
+                     min(work.count * layer.group - first_row, 16)};
     start_next_kernel();
     if (work.splits == 0 || job.rows <= 0) {
-        if (blockIdx.z == 0) wait_for_inputs();
+        if (blockIdx.y == 0) wait_for_inputs();
         return;
     }
 
@@ -170,8 +193,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3) attend_decode(const 
     const int* table = layer.blocks + work.table;
     u8* ring = tile_memory() + warp * RING_BYTES;
     NewTokens& prepared = *reinterpret_cast<NewTokens*>(tile_memory() + WARPS * RING_BYTES);
-    // A small cache may last in L2.
-    const u64 policy = end - begin > STAGES && gridDim.x == 1 ? read_once() : read_again();
+    // A small cache may last in L2, and other tiles of rows read the same keys.
+    const bool shared = ROW_TILES > 1 && work.count * layer.group > 16;
+    const u64 policy = end - begin > STAGES && !shared ? read_once() : read_again();
 
     const auto tiles_of = [&](int step) { return ring + (step - begin) % STAGES * 2 * TILE_BYTES; };
     const auto block_of = [&](int step) { return step < end ? table[u32(step) / SLICES] : 0; };
@@ -221,7 +245,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3) attend_decode(const 
         fetch(step + STAGES, next_block);
     }
 
-    stage_partials(attention.output, attention.softmax, layer.scale, job.rows, reinterpret_cast<float*>(ring));
+    stage_partials<SLICE_DIM>(attention.output, attention.softmax, layer.scale, job.rows,
+                              reinterpret_cast<float*>(ring));
     __syncthreads();
     merge_and_write(args, job, tile_memory());
 }

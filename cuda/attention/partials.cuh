@@ -5,11 +5,9 @@
 // A record holds one query's unnormalised output, then its peak, its mass and padding.
 __device__ constexpr int record_floats(int dimensions) { return dimensions + 8; }
 
-// A thread's part of a record: VECTORS runs of four dimensions, spread evenly over one slice.
-template <int VECTORS>
+// A thread's part of a record: VECTORS runs of four dimensions, STRIDE apart.
+template <int VECTORS, int STRIDE = 0>
 struct Partial {
-    static constexpr int STRIDE = SLICE_DIM / VECTORS;
-
     float4 output[VECTORS] = {};
     float peak = -INF;  // scaled
     float mass = 0;
@@ -27,7 +25,7 @@ struct Partial {
     template <int DIM>
     INLINE void write(float* record, int first) const {
 #pragma unroll
-        for (int i = 0; i < VECTORS; ++i) *reinterpret_cast<float4*>(record + first + i * STRIDE) = output[i];
+        for (int i = 0; i < VECTORS; ++i) __stcg(reinterpret_cast<float4*>(record + first + i * STRIDE), output[i]);
         if (first == 0) *reinterpret_cast<float2*>(record + DIM) = {peak, mass};
     }
 
@@ -53,40 +51,22 @@ struct Partial {
         }
         mass += other.mass * weight;
     }
-
-    // Writes its dimensions of the output, once every share has been merged.
-    INLINE void finish(const Layer& layer, int token, int kv_head, int member, int first) const {
-        const int head = kv_head * layer.group + member;
-        const auto exists = [&](int i) { return !is_padding((first + i * STRIDE) / 8); };
-        Packed<4> gates[VECTORS];
-#pragma unroll
-        for (int i = 0; GATED && i < VECTORS; ++i)
-            if (exists(i)) gates[i] = load<4>(layer.gate(token, kv_head, member) + first + i * STRIDE);
-        const float inverse = __fdividef(1.0f, layer.sinks ? mass + exp2_fast(layer.sink(head) - peak) : mass);
-#pragma unroll
-        for (int i = 0; i < VECTORS; ++i) {
-            Packed<4> y =
-                pack({output[i].x * inverse, output[i].y * inverse, output[i].z * inverse, output[i].w * inverse});
-            if constexpr (GATED) y = gated(y, gates[i]);
-            if (exists(i)) store(layer.output(token, head) + first + i * STRIDE, y);
-        }
-    }
 };
 
-// A warp writes the records of its first `rows` rows, each of 2 N dimensions.
-template <int N>
+// A warp writes the records of its first `rows` rows: 2 N of their DIM dimensions, from `first` on.
+template <int DIM, int N>
 INLINE void stage_partials(const float (&output)[N], const OnlineSoftmax& softmax, float scale, int rows,
-                           float* records) {
+                           float* records, int first = 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int row = lane_index() / 4 + 8 * half;
         const float mass = sum_over_lanes<4>(softmax.mass[half]);
         if (row >= rows) continue;
-        float2* record = reinterpret_cast<float2*>(records + row * record_floats(2 * N));
+        float2* record = reinterpret_cast<float2*>(records + row * record_floats(DIM));
 #pragma unroll
         for (int j = 0; j < N / 4; ++j)
-            record[4 * j + lane_index() % 4] = {output[4 * j + 2 * half], output[4 * j + 2 * half + 1]};
-        if (lane_index() % 4 == 0) record[N] = {softmax.peak[half] * scale, mass};
+            record[first / 2 + 4 * j + lane_index() % 4] = {output[4 * j + 2 * half], output[4 * j + 2 * half + 1]};
+        if (lane_index() % 4 == 0 && first == 0) record[DIM / 2] = {softmax.peak[half] * scale, mass};
     }
 }
 

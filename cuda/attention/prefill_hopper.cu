@@ -10,7 +10,7 @@
 //
 // A warpgroup's registers hold 256 dimensions of output. With heads of 512, the two therefore share
 // their queries: both compute the scores, and each takes half of the values' dimensions.
-#include "attention/softmax.cuh"
+#include "attention/output.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 
@@ -263,7 +263,7 @@ INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp)
     from.queries.release();
     start_output();
     finish_output();
-    softmax.write(output, layer, tokens_of(job.work, first_row, 16), job.head, first_dim);
+    write_rows(output, softmax, layer, tokens_of(job.work, first_row, 16), job.head, first_dim);
 }
 
 extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1)

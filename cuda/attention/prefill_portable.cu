@@ -50,5 +50,5 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_prefill(const __
         attention.attend<KEYS>(tiles_of(step), causal_mask(layer, first_position + lane_index() / 4, step * KEYS),
                                layer.scale);
     }
-    attention.softmax.write(attention.output, layer, tokens_of(work, first_row, 16), head, slice * SLICE_DIM);
+    write_rows(attention.output, attention.softmax, layer, tokens_of(work, first_row, 16), head, slice * SLICE_DIM);
 }

@@ -4,18 +4,12 @@
 // g + 8 (i / 2 % 2) and column 8 (i / 4) + 2t + i % 2. So a lane has a part of two rows, and the
 // four lanes of a quad have the whole of them.
 #pragma once
-#include "attention/heads.cuh"
+#include "common/threads.cuh"
 
 // The keys that a lane's two rows may see, as columns of the current scores: first ≤ column ≤ last.
 struct Visible {
     int first[2], last[2];
 };
-
-// For rows g and g + 8 at `position` and 8 later, against keys from `first_key` on.
-INLINE Visible causal_mask(const Layer& layer, int position, int first_key) {
-    return {{layer.first_visible(position) - first_key, layer.first_visible(position + 8) - first_key},
-            {position - first_key, position + 8 - first_key}};
-}
 
 // Replaces hidden scores, rather than adding to them, since they may be NaN.
 template <int N>
@@ -27,13 +21,26 @@ INLINE void hide(float (&scores)[N], Visible visible) {
     }
 }
 
-// x ⊙ sigmoid(gates).
-template <int N>
-INLINE Packed<N> gated(Packed<N> x, Packed<N> gates) {
-    float y[N];
+// Completes scores of which each slice of a head has one term. All WARPS warps of the block call this, and
+// the first slice's come first. Every slice adds in the same order, so all of them get the same weights.
+template <int WARPS, int SLICES, int N>
+INLINE void sum_over_slices(float (&scores)[N], float4* exchange) {
+    constexpr int THREADS = WARPS * 32, SLICE_THREADS = THREADS / SLICES;
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = __fdividef(x[i], 1.0f + exp2_fast(-gates[i] * LOG2_E));
-    return pack(y);
+    for (int i = 0; i < N; i += 4)
+        exchange[i / 4 * THREADS + threadIdx.x] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+        float4 sum = {};
+#pragma unroll
+        for (int slice = 0; slice < SLICES; ++slice) {
+            const float4 part = exchange[i / 4 * THREADS + slice * SLICE_THREADS + threadIdx.x % SLICE_THREADS];
+            sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
+    }
 }
 
 struct OnlineSoftmax {
@@ -67,39 +74,6 @@ struct OnlineSoftmax {
     INLINE void rescale(float (&output)[N]) const {
 #pragma unroll
         for (int i = 0; i < N; ++i) output[i] *= decay[i / 2 % 2];
-    }
-
-    // Writes the finished rows of `work`, which are the warp's first, from dimension `first` on.
-    template <int N>
-    INLINE void write(const float (&output)[N], const Layer& layer, const PrefillWork& work, int head,
-                      int first) const {
-        const int own = first + lane_index() % 4 * 8;  // the lane writes every fourth chunk from this dimension on
-        const float sink = layer.sinks ? layer.sink(head) : -INF;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int row = lane_index() / 4 + 8 * half;
-            const auto exists = [&](int j) { return row < work.count && !is_padding(own / 8 + j); };
-            const Half* gate = layer.gate(work.token + row, head / layer.group, head % layer.group) + own;
-            Packed<8> gates[N / 16];
-#pragma unroll
-            for (int j = 0; GATED && j < N / 4; j += 4)
-                if (exists(j)) gates[j / 4] = load<8>(gate + j * 8);
-            const float total = sum_over_lanes<4>(mass[half]) + exp2_fast(sink - peak[half] * layer.scale);
-            const float inverse = __fdividef(1.0f, total);
-            uint4* target = reinterpret_cast<uint4*>(layer.output(work.token + row, head) + own);
-#pragma unroll
-            for (int j = 0; j < N / 4; j += 4) {
-                Packed<8> chunk;
-                u32(&pairs)[4] = chunk.words;
-#pragma unroll
-                for (int i = 0; i < 4; ++i)
-                    pairs[i] =
-                        pack(output[4 * (j + i) + 2 * half] * inverse, output[4 * (j + i) + 2 * half + 1] * inverse);
-                transpose_in_quad(pairs);  // which gives each lane one whole chunk
-                if constexpr (GATED) chunk = gated(chunk, gates[j / 4]);
-                if (exists(j)) target[j] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-            }
-        }
     }
 };
 

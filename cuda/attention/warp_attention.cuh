@@ -1,6 +1,6 @@
 // One warp's flash attention for 16 query rows and one slice of the head, on mma.sync.
 #pragma once
-#include "attention/softmax.cuh"
+#include "attention/output.cuh"
 #include "common/mma.cuh"
 
 // These two call use(d, b) with the B fragments of 16 tokens and dimensions 16d .. 16d + 15.
@@ -82,27 +82,6 @@ struct WarpAttention {
             load_matrices(queries[d], shared_address(tile) + tile_offset(row, chunk + 2 * d, tile_rows));
     }
 
-    // Every slice adds in the same order, so all of them get the same weights.
-    template <int N>
-    INLINE void sum_over_slices(float (&scores)[N]) {
-        constexpr int THREADS = WARPS * 32, SLICE_THREADS = THREADS / SLICES;
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < N; i += 4)
-            exchange[i / 4 * THREADS + threadIdx.x] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < N; i += 4) {
-            float4 sum = {};
-#pragma unroll
-            for (int slice = 0; slice < SLICES; ++slice) {
-                const float4 part = exchange[i / 4 * THREADS + slice * SLICE_THREADS + threadIdx.x % SLICE_THREADS];
-                sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-            }
-            scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
-        }
-    }
-
     // Attends to a tile of KEYS keys, and the tile of values after it. Hidden values must be finite,
     // since 0 × NaN is NaN.
     template <int KEYS>
@@ -115,7 +94,7 @@ struct WarpAttention {
                 mma(scores + 8 * n + 4, queries[d], k[2], k[3]);
             });
 
-        if constexpr (SLICES > 1) sum_over_slices(scores);
+        if constexpr (SLICES > 1) sum_over_slices<WARPS, SLICES>(scores, exchange);
         hide(scores, visible);
         softmax.absorb(scores, scale);
         softmax.rescale(output);

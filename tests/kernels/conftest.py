@@ -33,3 +33,9 @@ def rig(request):
 def untyped_rig(request):
     """For kernels that do not depend on the model's dtype."""
     yield from make_rig(request.param == "portable", ml_dtypes.bfloat16)
+
+
+@pytest.fixture(params=["native", "portable"])
+def fine_rig(request):
+    """Both paths in float16 alone, whose finer rounding shows smaller mistakes."""
+    yield from make_rig(request.param == "portable", np.float16)

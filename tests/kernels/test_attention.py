@@ -3,23 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.kernels.conftest import make_rig
+from tests.kernels.paged import DRAFTS, EDGES, NanCache, plan_steps
 from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, ProjectionNorms, QkvLayout, Rope
-from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, StepPlan
+from tmcy.backend.layouts import BLOCK_TOKENS, StepPlan
 
 pytestmark = pytest.mark.gpu
-
-# A sequence is the tokens that it gives to each step. Lengths sit on both sides of the edges of
-# warps' shares (16), blocks (64) and tiles (128).
-EDGES = [(2, 1, 1), (15, 1, 1), (63, 1, 1), (127, 1, 130), (129, 2, 1), (1, 70, 1), (256, 1, 200), (700, 1, 1)]
-# The same for up to eight tokens a row, which start, end and straddle at those edges.
-DRAFTS = [(8, 8, 1), (1, 3, 7), (13, 5, 2), (60, 8, 65), (62, 2, 4), (127, 2, 8), (250, 7, 33), (505, 8, 1)]
-
-
-@pytest.fixture(params=["native", "portable"])
-def fine_rig(request):
-    """Both paths in float16 alone, whose finer rounding shows smaller mistakes."""
-    yield from make_rig(request.param == "portable", np.float16)
 
 
 def shape_of(rig, heads, kv_heads, head_dim, rotary_dim=None, **others):
@@ -28,37 +16,14 @@ def shape_of(rig, heads, kv_heads, head_dim, rotary_dim=None, **others):
     )
 
 
-def plan_step(runs, tables, window, *, splits, query_tokens, freed_block):
-    """`runs` is (first position, count) for each sequence. Work lists end with an unused item."""
-    decode, prefill, blocks, token = [], [], [], 0
-    for (position, count), table in zip(runs, tables, strict=True):
-        start, freed = len(blocks), max(0, position + 1 - window) // BLOCK_TOKENS if window else 0
-        blocks += [freed_block] * freed + list(table[freed:])
-        if count <= query_tokens:
-            decode += [(token, position, start, split, splits, count) for split in range(splits)]
-        else:
-            prefill += [
-                (token + i, position + i, start, min(PREFILL_TILE, count - i)) for i in range(0, count, PREFILL_TILE)
-            ]
-        token += count
-    prefill.sort(key=lambda item: -item[1] - item[3])
-    most = max((item[-1] for item in decode), default=1)
-    return StepPlan(None, np.int32([*decode, (0,) * 6]), np.int32([*prefill, (0,) * 4]), np.int32(blocks), None, most)
-
-
 def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_blocks=0):
     """Runs the steps on a cache of NaN with shuffled blocks, which the GPU keeps after `skipped_blocks` others.
 
-    Blocks lie apart, and those behind the window give way to one that stays NaN. A layer that only
-    reads the cache follows one that writes it.
+    A layer that only reads the cache follows one that writes it.
     """
     shapes = [shape] if shape.writes_cache else [replace(shape, layout=QkvLayout.QKV), shape]
-    sizes = [-(-sum(counts) // BLOCK_TOKENS) for counts in sequences]
-    freed_block, *others = rig.rng.permutation(sum(sizes) + 1)
-    tables, steps = np.split(others, np.cumsum(sizes[:-1])), []
-    for step, counts in enumerate(zip(*sequences, strict=True)):
-        runs = [(sum(sequence[:step]), sequence[step]) for sequence in sequences]
-        plan = plan_step(runs, tables, params.window, splits=splits, query_tokens=query_tokens, freed_block=freed_block)
+    (plans, blocks), steps = plan_steps(rig, sequences, params.window, splits=splits, query_tokens=query_tokens), []
+    for counts, plan in zip(zip(*sequences, strict=True), plans, strict=True):
         angles = rig.rng.uniform(0, 7, (sum(counts) + 1, shape.rotary_dim // 2))
         if shape.kv_bits < 16:  # quarter turns are exact, so both sides round keys to the same codes
             angles = np.pi / 2 * angles.round()
@@ -71,18 +36,17 @@ def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_bl
         layers = [
             side.device.attention_ops(each, side.arena, max_rows=64, max_query_tokens=query_tokens) for each in shapes
         ]
-        skipped, width = skipped_blocks if side is rig.gpu else 0, side.device.kv_block_bytes(shape)
-        pool = side.arena.empty((skipped + sum(sizes) + 1, width + 48), np.uint8)
-        side.device.copy(np.full(pool[skipped:].shape, 255, np.uint8), out=pool[skipped:])  # NaN in every float type
+        skipped = skipped_blocks if side is rig.gpu else 0
+        cache = NanCache(side, shape, blocks, skipped)
         own_params, outs = side.put(params), []
         for qkvs, rotary, plan in steps:
             plan = side.put(replace(plan, blocks=plan.blocks + np.int32(skipped)))
             rotary = side.put_exact(rotary) if shape.rotary_dim else None
             arrays = [(side.put(qkv), side.nans(len(qkv), shape.heads * shape.head_dim)) for qkv in qkvs]
             for ops, (qkv, out) in zip(layers, arrays, strict=True):
-                ops.attend(qkv, own_params, rotary, pool[:, 16 : 16 + width], plan, out=out)
+                ops.attend(qkv, own_params, rotary, cache.blocks, plan, out=out)
             outs.append(side.get(out))
-        assert (np.delete(side.get(pool[skipped:]), np.s_[16 : 16 + width], axis=1) == 255).all()
+        cache.assert_gaps_untouched()
         return outs
 
     for got, want in zip(*rig.both(run), strict=True):

@@ -15,7 +15,9 @@ from tmcy.backend.gpu import attention_tiling, compiler, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
 from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.latent_tiling import latent_tiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, PORTABLE_BLOCK_MS, GemmProblem, hopper_tiling, portable_tiling
+from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.model_ops import Activation, Routing
 
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
@@ -31,6 +33,7 @@ def attention_variants(target):
     ]:
         decode = attention_tiling.decode_tiling(shape, tokens, bytes_per_block=99 << 10, bytes_per_sm=100 << 10)
         found += [decode.variant, attention_tiling.prefill_tiling(shape, target).variant]
+    found += latent_tiling(LatentShape(BF16, 20, 512, 64, 192, 256), target).variants
     return [*found, attention_tiling.prepare(shape), attention_tiling.projection_norms(shape), attention_tiling.ROTARY]
 
 

@@ -31,6 +31,8 @@ SCHEMES = {
     "qwen3-vl": block_fp8(ignored_layers=["model.visual", "lm_head"]),
     "muse-glimmer": awq(64),
     "glm-4.5": gptq(64, sym=True),
+    "glm-4.7-flash": awq(64),
+    "deepseek-v3": block_fp8(),
 }
 
 
@@ -129,6 +131,14 @@ def test_the_draft_layer_of_glm_is_skipped_and_experts_may_be_stacked(saved, tmp
     assert "eh_proj" not in caplog.text
 
 
+def test_latent_attention_refuses_a_quantised_cache(saved):
+    with (
+        pytest.raises(CheckpointError, match="quant_policy=8"),
+        open_engine(saved("deepseek-v3"), "cpu", quant_policy=8),
+    ):
+        pass
+
+
 def test_overrides_reach_the_text_config_in_either_spelling(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3-vl"]))
     for overrides in {"num_hidden_layers": 1}, {"text_config": {"num_hidden_layers": 1}}:
@@ -159,6 +169,10 @@ def test_a_module_is_left_unquantised_under_any_of_its_names(tmp_path, spelling)
         ("muse-glimmer", {"layer_rope_theta": [1e4, 5e5, 0]}, "layer_rope_theta"),
         ("muse-glimmer", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ("muse-glimmer", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq 2"),
+        ("glm-4.7-flash", {"num_key_value_heads": 2}, "num_key_value_heads"),
+        ("glm-4.7-flash", {"mlp_layer_types": ["dense", "hashed"]}, "mlp_layer_types holds 'hashed'"),
         ("glm-4.5", {"n_group": 3}, "n_group"),
         ("glm-4.5", {"n_group": 4, "topk_group": 1}, "topk_group"),
     ],

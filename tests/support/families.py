@@ -38,6 +38,7 @@ def _longrope(pairs: int, original: int, kind: str = "longrope") -> dict[str, An
 
 _PIXTRAL = _VISION | {"model_type": "pixtral", "head_dim": 16, "image_size": 28, "patch_size": 14}
 _GLM = {"head_dim": 64, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+_LATENT = {key: value for key, value in _GLM.items() if key != "head_dim"} | {"num_key_value_heads": 4}
 
 CONFIGS = {
     "phi-3": _text("Phi3ForCausalLM", "phi3", hidden_size=384, num_key_value_heads=4, sliding_window=70),
@@ -128,6 +129,13 @@ CONFIGS = {
     ),
     "glm-4.5": _text("Glm4MoeForCausalLM", "glm4_moe", **_GLM, attention_bias=True, use_qk_norm=True)
     | {"routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1},
+    "glm-4.7-flash": _text("Glm4MoeLiteForCausalLM", "glm4_moe_lite", **_LATENT, q_lora_rank=128)
+    | {"num_attention_heads": 6, "num_key_value_heads": 6, "topk_method": "noaux_tc", "rope_theta": 1e6},
+    "deepseek-v3": _text("DeepseekV3ForCausalLM", "deepseek_v3", **_LATENT, q_lora_rank=256, first_k_dense_replace=1)
+    | {"n_group": 4, "topk_group": 2, "max_position_embeddings": 256, "scoring_func": "sigmoid"}
+    | {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, **_YARN}},
+    "deepseek-v3, full queries": _text("DeepseekV3ForCausalLM", "deepseek_v3", **_LATENT, q_lora_rank=None)
+    | {"first_k_dense_replace": 2, "n_group": 1, "topk_group": 1, "attention_bias": True, "rope_interleave": False},
     "glm-4.5, groups": _text("Glm4MoeForCausalLM", "glm4_moe", **_GLM, n_group=4, topk_group=2, norm_topk_prob=False)
     | {"n_shared_experts": 2, "partial_rotary_factor": 0.25},
 }
@@ -161,7 +169,7 @@ def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Sav
     """A copy with the decoder's projections in that format, and the directory of its dequantised equal."""
     stored, plain = {}, load_file(model.path / "model.safetensors")
     for name, tensor in plain.items():
-        if ".layers." in name and "vision" not in name and name.endswith("_proj.weight"):
+        if ".layers." in name and "vision" not in name and name.endswith(("_proj.weight", "_with_mqa.weight")):
             encoded, plain[name] = encode(tensor, scheme)
             stored = {name.removesuffix("weight") + suffix: part for suffix, part in encoded.items()} | stored
         else:

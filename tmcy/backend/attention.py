@@ -157,8 +157,8 @@ class AttentionParams:
     sinks: Array | None = None
 
 
-class AttentionOps(Protocol):
-    """The ops of one `AttentionShape`. They follow the rules of `ModelOps`, and keep nothing between calls."""
+class PagedOps(Protocol):
+    """What every kind of attention has. Its ops follow the rules of `ModelOps`, and keep nothing between calls."""
 
     @property
     def split_policy(self) -> SplitPolicy:
@@ -166,6 +166,10 @@ class AttentionOps(Protocol):
 
     def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
         """Write (cos, sin) for each token: float32 [tokens, rotary_dim / 2, 2]. Once per step and `Rope`."""
+
+
+class AttentionOps(PagedOps, Protocol):
+    """The ops of one `AttentionShape`."""
 
     def sum_squares(self, qkv: Array, *, out: Array) -> None:
         """Write the sums of squares of each token's queries and of its keys: float32 [tokens, 2]."""

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tmcy.backend.attention import AttentionOps, AttentionShape
+from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
+from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.model_ops import GemmShapes, ModelOps
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
@@ -218,13 +219,16 @@ class Device(Protocol):
         An array is a contiguous matrix in the model's storage dtype, to be quantised.
         """
 
-    def kv_block_bytes(self, shape: AttentionShape) -> int:
+    def kv_block_bytes(self, shape: AttentionShape | LatentShape) -> int:
         """What one block of one layer's cache takes: a multiple of 16."""
 
     def attention_ops(
-        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
-    ) -> AttentionOps:
-        """Like `model_ops`, for steps of that many decoding sequences with that many tokens each."""
+        self, shape: AttentionShape | LatentShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> Any:
+        """The shape's `AttentionOps` or `LatentOps`.
+
+        Like `model_ops`, for steps of that many decoding sequences with that many tokens each.
+        """
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ModelOps:
         """Compile kernels and take scratch from `arena`, for steps of that many tokens.

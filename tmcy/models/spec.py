@@ -9,13 +9,14 @@ from tmcy.models.layers.attention import Attention
 from tmcy.models.layers.dense import Dense
 from tmcy.models.layers.embedding import Embedding
 from tmcy.models.layers.experts import Experts
+from tmcy.models.layers.latent_attention import LatentAttention
 from tmcy.models.layers.norm import RMSNorm
 from tmcy.models.layers.residual import Branch
 from tmcy.models.names import ModuleNames
 from tmcy.models.rope import RopeConfig
 from tmcy.models.weights.builder import WeightBuilder
 
-Mixer = Attention
+Mixer = Attention | LatentAttention
 FFN = Dense | Experts
 
 

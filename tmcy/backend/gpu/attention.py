@@ -9,7 +9,7 @@ import numpy as np
 
 from tmcy.backend.attention import AttentionParams, AttentionShape, ProjectionNorms, Rope
 from tmcy.backend.gpu import attention_tiling as tiling
-from tmcy.backend.gpu.attention_tiling import MMA_ROWS, ROTARY
+from tmcy.backend.gpu.attention_tiling import ROTARY
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
 from tmcy.backend.gpu.tma import token_map
 from tmcy.backend.interface import Arena
@@ -22,14 +22,47 @@ if TYPE_CHECKING:
 PREPARE_TOKENS = 4  # to a thread block
 
 
-class CudaAttentionOps:
+class CudaPagedOps:
+    """What the kinds of attention share. A subclass loads `ROTARY` with its own kernels."""
+
+    def __init__(
+        self, launcher: Launcher, block_bytes: int, split_policy: SplitPolicy, max_rows: int, max_query_tokens: int
+    ) -> None:
+        self._launcher, self._block_bytes, self.split_policy = launcher, block_bytes, split_policy
+        self._max_items, self._max_query_tokens = max_rows + split_policy.items, max_query_tokens
+
+    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
+        self._launcher.kernel(ROTARY, "rotary")(
+            (len(out),),
+            len(rope.frequencies),
+            tokens=plan.tokens,
+            frequencies=rope.frequencies,
+            long_frequencies=rope.long_frequencies,
+            out=out,
+            amplitude=rope.amplitude,
+            dynamic_factor=rope.dynamic_factor,
+            original_length=rope.original_length,
+        )
+
+    def _cache_fields(self, cache: Array, plan: StepPlan) -> dict[str, Any]:
+        """The kernels' arguments for finding blocks. Raises for a cache or a step that they would overrun."""
+        (block_stride, byte_stride), items, tokens = cache.strides, len(plan.decode_work), plan.max_query_tokens
+        if cache.shape[1] != self._block_bytes or byte_stride != 1 or (cache.data.ptr | block_stride) % 16:
+            raise TypeError(f"the cache must have rows of {self._block_bytes} contiguous bytes, aligned to 16")
+        if items > self._max_items:
+            raise ValueError(f"a step has {items} decode work items; there is room for {self._max_items}")
+        if tokens > self._max_query_tokens:
+            raise ValueError(f"a decoding sequence has {tokens} tokens; there is room for {self._max_query_tokens}")
+        return {"cache": cache.data.ptr, "block_stride": block_stride, "blocks": plan.blocks}
+
+
+class CudaAttentionOps(CudaPagedOps):
     def __init__(
         self, launcher: Launcher, shape: AttentionShape, arena: Arena, max_rows: int, max_query_tokens: int
     ) -> None:
         tiling.check_shape(shape, max_query_tokens)
-        self._launcher, self._shape, self._max_query_tokens = launcher, shape, max_query_tokens
-        self._block_bytes, self._stored_dim = tiling.block_bytes(shape), tiling.stored_dim(shape)
-        self._heads = {name: place or 0 for name, place in shape.places._asdict().items()}
+        self._shape, self._stored_dim = shape, tiling.stored_dim(shape)
+        self._heads: dict[str, Any] = {name: place or 0 for name, place in shape.places._asdict().items()}
         self._heads |= {"kv_heads": shape.kv_heads, "group": shape.group}
 
         self._decode_one, self._decode_several = (
@@ -47,24 +80,13 @@ class CudaAttentionOps:
         launcher.load([ROTARY, self._prepare, self._norms, *(each.variant for each in tilings)])
 
         # One wave of blocks, and no share smaller than the ring, which fills before the wait anyway.
-        wave = self._decode_one.resident * launcher.multiprocessors // (shape.kv_heads * self._row_tiles(1))
-        self.split_policy = SplitPolicy(max(1, wave), ceil_div(self._decode_one.ring_tokens, BLOCK_TOKENS))
-        items = max_rows + self.split_policy.items
+        one = self._decode_one
+        wave = one.resident * launcher.multiprocessors // (shape.kv_heads * one.row_tiles)
+        policy = SplitPolicy(max(1, wave), ceil_div(one.ring_tokens, BLOCK_TOKENS))
+        super().__init__(launcher, tiling.block_bytes(shape), policy, max_rows, max_query_tokens)
+        items = self._max_items
         self._partials = arena.empty((items, max_query_tokens * shape.heads, self._stored_dim + 8), np.float32)
-        self._arrivals = arena.zeros((items, shape.kv_heads, self._row_tiles(max_query_tokens)), np.int32)
-
-    def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
-        self._launcher.kernel(ROTARY, "rotary")(
-            (len(out),),
-            len(rope.frequencies),
-            tokens=plan.tokens,
-            frequencies=rope.frequencies,
-            long_frequencies=rope.long_frequencies,
-            out=out,
-            amplitude=rope.amplitude,
-            dynamic_factor=rope.dynamic_factor,
-            original_length=rope.original_length,
-        )
+        self._arrivals = arena.zeros((items, shape.kv_heads, self._decode_several.row_tiles), np.int32)
 
     def sum_squares(self, qkv: Array, *, out: Array) -> None:
         self._launcher.kernel(self._norms, "sum_squares")((len(qkv), 2), 256, qkv=qkv, squares=out, **self._heads)
@@ -86,16 +108,11 @@ class CudaAttentionOps:
     def attend(
         self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
-        block_stride, byte_stride = cache.strides
-        if cache.shape[1] != self._block_bytes or byte_stride != 1 or (cache.data.ptr | block_stride) % 16:
-            raise TypeError(f"the cache must have rows of {self._block_bytes} contiguous bytes, aligned to 16")
         norms = attention.norms
         layer = {
             "qkv": qkv,
             "out": out,
-            "cache": cache.data.ptr,
-            "block_stride": block_stride,
-            "blocks": plan.blocks,
+            **self._cache_fields(cache, plan),
             "rotary": rotary,
             "q_gamma": norms and norms.q_weight,
             "k_gamma": norms and norms.k_weight,
@@ -136,13 +153,9 @@ class CudaAttentionOps:
         )
 
     def _attend_decode(self, layer: dict[str, Any], work: Array, tokens: int) -> None:
-        if len(work) > len(self._partials):
-            raise ValueError(f"a step has {len(work)} decode work items; there is room for {len(self._partials)}")
-        if tokens > self._max_query_tokens:
-            raise ValueError(f"a decoding sequence has {tokens} tokens; there is room for {self._max_query_tokens}")
         decode = self._decode_one if tokens == 1 else self._decode_several
         self._launcher.kernel(decode.variant, "attend_decode")(
-            (self._row_tiles(tokens), self._shape.kv_heads, len(work)),
+            (self._shape.kv_heads * decode.row_tiles, len(work)),
             128,
             shared_bytes=decode.shared_bytes,
             work=work,
@@ -150,6 +163,3 @@ class CudaAttentionOps:
             arrivals=self._arrivals,
             **layer,
         )
-
-    def _row_tiles(self, tokens: int) -> int:
-        return ceil_div(tokens * self._shape.group, MMA_ROWS)

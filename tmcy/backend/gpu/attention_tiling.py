@@ -10,6 +10,7 @@ from tmcy.backend.attention import AttentionShape
 from tmcy.backend.gpu.compiler import Target, Variant
 from tmcy.backend.gpu.slabs import ALIGNMENT_BYTES, SLAB_WIDTH
 from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE
+from tmcy.backend.rounding import ceil_div
 
 ROTARY = Variant.of("attention/rotary.cu")
 MAX_HEAD_DIM = 512
@@ -31,6 +32,7 @@ class DecodeTiling(NamedTuple):
     shared_bytes: int
     resident: int  # thread blocks to an SM
     ring_tokens: int
+    row_tiles: int  # thread blocks to a KV head of a work item
 
 
 class PrefillTiling(NamedTuple):
@@ -86,9 +88,11 @@ def decode_tiling(shape: AttentionShape, max_tokens: int, *, bytes_per_block: in
         stages -= 1  # two shorter rings keep more bytes on their way than one
     if stages < 1:
         raise ValueError(f"head_dim is {shape.head_dim}; this GPU has too little shared memory for it")
-    variant = _variant("decode.cu", shape, STAGES=stages, MAX_TOKENS=max_tokens, WRITES_CACHE=shape.writes_cache)
+    row_tiles = ceil_div(max_tokens * shape.group, MMA_ROWS)
+    macros = {"STAGES": stages, "BLOCKS_PER_SM": resident, "MAX_TOKENS": max_tokens, "ROW_TILES": row_tiles}
+    variant = _variant("decode.cu", shape, WRITES_CACHE=shape.writes_cache, **macros)
     ring_tokens = stages * BLOCK_TOKENS * _slice_dim(shape) // width
-    return DecodeTiling(variant, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens)
+    return DecodeTiling(variant, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens, row_tiles)
 
 
 def prefill_tiling(shape: AttentionShape, target: Target) -> PrefillTiling:

@@ -15,14 +15,16 @@ from numpy.typing import DTypeLike
 from tmcy.backend import dlpack
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
-from tmcy.backend.gpu import arrays, attention, attention_tiling, files, memory, quantized
+from tmcy.backend.gpu import arrays, attention, attention_tiling, files, latent_tiling, memory, quantized
 from tmcy.backend.gpu.calls import call
+from tmcy.backend.gpu.latent_attention import CudaLatentOps
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.nccl import NcclCollectives
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
 from tmcy.backend.interface import Arena, Extent, Handle
+from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
@@ -145,12 +147,16 @@ class CudaDevice:
     def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
         quantized.pack(self.launcher, source, out, first_row)
 
-    def kv_block_bytes(self, shape: AttentionShape) -> int:
-        return attention_tiling.block_bytes(shape)
+    def kv_block_bytes(self, shape: AttentionShape | LatentShape) -> int:
+        return (
+            latent_tiling.block_bytes(shape) if isinstance(shape, LatentShape) else attention_tiling.block_bytes(shape)
+        )
 
     def attention_ops(
-        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
-    ) -> attention.CudaAttentionOps:
+        self, shape: AttentionShape | LatentShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> attention.CudaPagedOps:
+        if isinstance(shape, LatentShape):
+            return CudaLatentOps(self.launcher, shape, arena, max_rows, max_query_tokens)
         return attention.CudaAttentionOps(self.launcher, shape, arena, max_rows, max_query_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:

@@ -15,9 +15,10 @@ from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Group
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle
+from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
-from tmcy.backend.reference.attention import ReferenceAttentionOps, block_bytes
+from tmcy.backend.reference import attention, latent_attention
 from tmcy.backend.reference.collectives import ReferenceCollectives
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
@@ -137,13 +138,15 @@ class ReferenceDevice:
 
         self.driver.launch(write)
 
-    def kv_block_bytes(self, shape: AttentionShape) -> int:
-        return block_bytes(shape)
+    def kv_block_bytes(self, shape: AttentionShape | LatentShape) -> int:
+        return latent_attention.block_bytes(shape) if isinstance(shape, LatentShape) else attention.block_bytes(shape)
 
     def attention_ops(
-        self, shape: AttentionShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
-    ) -> ReferenceAttentionOps:
-        return ReferenceAttentionOps(self.driver, shape, max_query_tokens)
+        self, shape: AttentionShape | LatentShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> attention.ReferencePagedOps:
+        if isinstance(shape, LatentShape):
+            return latent_attention.ReferenceLatentOps(self.driver, shape, max_query_tokens)
+        return attention.ReferenceAttentionOps(self.driver, shape, max_query_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shapes.vocab)

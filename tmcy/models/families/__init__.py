@@ -6,6 +6,7 @@ import re
 
 from tmcy.checkpoint.fields import Fields
 from tmcy.models.families import (
+    deepseek_v3,
     glm4_moe,
     granite,
     internlm,
@@ -40,6 +41,8 @@ FAMILIES = (
     smollm3.smollm3,
     muse_glimmer.muse_glimmer,
     glm4_moe.glm4_moe,
+    deepseek_v3.deepseek_v3,
+    deepseek_v3.glm4_moe_lite,
 )
 
 

@@ -9,7 +9,7 @@ from tmcy.models.families.family import family
 from tmcy.models.layers.attention import QkNorm
 from tmcy.models.layers.experts import Experts
 from tmcy.models.names import ModuleNames
-from tmcy.models.spec import LayerSpec, ModelSpec
+from tmcy.models.spec import LayerSpec, Mixer, ModelSpec
 
 _DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -27,6 +27,12 @@ def glm4_moe(config: DecoderConfig) -> ModelSpec:
     config.defaults(**_DEFAULTS)
     qk_norm = QkNorm(config.eps) if config.flag("use_qk_norm") else None
     attention = config.attention(config.rope(partial=True), qk_norm=qk_norm, qkv_bias=config.flag("attention_bias"))
+    first_sparse = config.count("first_k_dense_replace", 1, minimum=0)
+    return sparse_model(config, attention, [i >= first_sparse for i in range(config.layers)])
+
+
+def sparse_model(config: DecoderConfig, mixer: Mixer, sparse: list[bool]) -> ModelSpec:
+    """A model with these experts in the `sparse` layers and a dense FFN in the others. Draft layers are skipped."""
     routing = config.routing(
         "num_local_experts",
         "n_routed_experts",
@@ -46,9 +52,9 @@ def glm4_moe(config: DecoderConfig) -> ModelSpec:
     shared = replace(expert, width=width, module="shared_experts") if width else None
     experts = Experts(routing, expert, selection_bias="gate.e_score_correction_bias", shared=shared)
 
-    count, first_sparse = config.layers, config.count("first_k_dense_replace", 1, minimum=0)
+    count = config.layers
     layers = [
-        LayerSpec(attention, config.dense() if i < first_sparse else experts, config.pre_norms()) for i in range(count)
+        LayerSpec(mixer, experts if has_experts else config.dense(), config.pre_norms()) for has_experts in sparse
     ]
     draft_layers = range(count, count + config.count("num_nextn_predict_layers", 1, minimum=0, maximum=count))
     return config.model(layers, names=ModuleNames(skipped=tuple(f"layers.{i}" for i in draft_layers)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tmcy.backend.attention import AttentionShape, Rope
 from tmcy.backend.interface import Arena, Device
+from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Activation, GemmShapes, Linear, MatrixShape, MixtureShape, Routing
 from tmcy.backend.quantized import Quantized, WeightFormat
@@ -23,6 +24,7 @@ from tmcy.models.step import Scratch
 from tmcy.models.weights.sharding import share
 
 T = TypeVar("T")
+PagedShape = AttentionShape | LatentShape
 
 
 class PlainArray(NamedTuple):
@@ -68,9 +70,9 @@ class WeightBuilder:
         self.constants: list[tuple[Array, np.ndarray]] = []
         self.aliases: dict[str, str] = {}
         self.stacks: dict[str, list[list[str]]] = {}
-        self.attention_shapes: list[AttentionShape] = []
-        self.ropes: list[tuple[Rope, AttentionShape]] = []
-        self.caches: list[tuple[AttentionShape, int]] = []
+        self.attention_shapes: list[PagedShape] = []
+        self.ropes: list[tuple[Rope, PagedShape]] = []
+        self.caches: list[tuple[PagedShape, int]] = []
         self.scratches: set[Scratch] = set()
         self._rope_configs: list[RopeConfig] = []
         self._matrices: set[MatrixShape] = set()
@@ -155,10 +157,10 @@ class WeightBuilder:
         self.scratches.add(scratch := Scratch(name, width, float32))
         return scratch
 
-    def attention_ops(self, shape: AttentionShape) -> int:
+    def attention_ops(self, shape: PagedShape) -> int:
         return _index(self.attention_shapes, shape)
 
-    def rope(self, config: RopeConfig, shape: AttentionShape) -> int:
+    def rope(self, config: RopeConfig, shape: PagedShape) -> int:
         """Layers with equal configs share a table. The ops of `shape` compute its angles."""
         index = _index(self._rope_configs, config)
         if index == len(self.ropes):
@@ -168,7 +170,7 @@ class WeightBuilder:
             self.ropes.append((rope, shape))
         return index
 
-    def cache(self, shape: AttentionShape, window: int) -> int:
+    def cache(self, shape: PagedShape, window: int) -> int:
         self.caches.append((shape, window))
         return len(self.caches) - 1
 
