@@ -32,8 +32,10 @@ struct ChooseArgs {
     Routing routing;
     const Token* tokens;
     const float* selection_bias;  // [EXPERTS], or null; with SIGMOID
+    const float* expert_scales;   // [EXPERTS], or null
     int renormalize;
     float scale;
+    float logit_scale;
 };
 
 INLINE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
@@ -98,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
         const bool exists = i * 32 + lane < EXPERTS;
-        logits[i] = exists ? row[i * 32 + lane] : -INF;
+        logits[i] = exists ? row[i * 32 + lane] * args.logit_scale : -INF;
         const float bias = SIGMOID && exists && args.selection_bias ? args.selection_bias[i * 32 + lane] : 0;
         keys[i] = exists ? key_of(SIGMOID ? sigmoid(logits[i]) + bias : logits[i]) : 0;
     }
@@ -114,9 +116,10 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
     }
 
     const int place = lane < CHOSEN ? atomicAdd(routing.counts + own_expert, 1) : 0;
+    const float scale = args.scale * (args.expert_scales ? args.expert_scales[own_expert] : 1);
     float own_mass, total;
     if (SIGMOID) {
-        own_mass = lane < CHOSEN ? sigmoid(row[own_expert]) : 0;
+        own_mass = lane < CHOSEN ? sigmoid(row[own_expert] * args.logit_scale) : 0;
         total = args.renormalize ? sum_over_lanes(own_mass) + 1e-20f : 1;
     } else {
         float all_mass = 0;
@@ -125,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
         own_mass = __expf(own_logit - top);
         total = sum_over_lanes(args.renormalize ? own_mass : all_mass);
     }
-    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total * args.scale};
+    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total * scale};
 }
 
 struct DispatchArgs {

@@ -86,6 +86,7 @@ struct AddResidualArgs {
     Half* normed;  // or null; it may be `branch`
     const Half* post_gamma;
     const Half* next_gamma;
+    const Half* stream_scale;  // one number, or null
     float post_offset;
     float post_eps;
     float next_offset;
@@ -95,7 +96,7 @@ struct AddResidualArgs {
     int width;
 };
 
-// stream += scale × post_norm(branch), and normed = next_norm(stream).
+// stream = stream_scale × (stream + scale × post_norm(branch)), and normed = next_norm(stream).
 extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs args) {
     const RowNorm post_norm = {args.post_gamma, args.post_offset, args.post_eps};
     const RowNorm next_norm = {args.next_gamma, args.next_offset, args.next_eps};
@@ -104,13 +105,14 @@ extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs 
     start_next_kernel();
     post_norm.prefetch(width);
     next_norm.prefetch(width);
+    const float stream_scale = args.stream_scale ? widen(args.stream_scale->bits) : 1;
     wait_for_inputs();
 
     const auto add = [&](int column, const auto& y) {
         const Packed<8> x = load<8>(args.stream + start + column);
         float sum[8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sum[i] = x[i] + args.scale * y[i];
+        for (int i = 0; i < 8; ++i) sum[i] = (x[i] + args.scale * y[i]) * stream_scale;
         store(args.stream + start + column, pack(sum));
     };
     if (args.has_post_norm) post_norm.apply(args.branch + start, width, add);
@@ -149,18 +151,23 @@ extern "C" __global__ void scale(const __grid_constant__ ScaleArgs args) {
 }
 
 struct GateArgs {
-    const Half* gate_up;  // [tokens][2 × width]
+    const Half* gates;
+    const Half* ups;
     Sink sink;
+    int gate_stride;
+    int up_stride;
+    int first_up;  // the column of `ups` that goes with the first gate
     int activation;
 };
 
-// out = activation(gate) ⊙ up
+// out = activation(gate, up)
 extern "C" __global__ void gate(const __grid_constant__ GateArgs args) {
     const int width = args.sink.width;
-    const Half* row = args.gate_up + i64(blockIdx.x) * 2 * width;
+    const Half* gates = args.gates + i64(blockIdx.x) * args.gate_stride;
+    const Half* ups = args.ups + i64(blockIdx.x) * args.up_stride + args.first_up;
     take_turn();
     for_each_chunk(width, [&](int column) {
-        const Packed<8> gate = load<8>(row + column), up = load<8>(row + width + column);
+        const Packed<8> gate = load<8>(gates + column), up = load<8>(ups + column);
         float y[8];
         if (args.activation == SILU)
             for (int i = 0; i < 8; ++i) y[i] = gated(SILU, gate[i], up[i]);

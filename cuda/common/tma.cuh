@@ -70,7 +70,7 @@ INLINE void copy_bytes(u32 target, const void* source, int bytes, Barrier& full)
 INLINE void prefetch_map(const TmaDescriptor& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies the box whose corner is at (0, i, j, k); what lies outside the map reads as zero, slowly.
-// tmcy/backend/gpu/tensor_map.py sets the box and explains the map's four dimensions.
+// tmcy/backend/gpu/tma.py sets the box and explains the map's four dimensions.
 INLINE void copy_box(u32 target, const TmaDescriptor& map, int i, int j, int k, Barrier& full, u64 policy) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

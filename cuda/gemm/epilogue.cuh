@@ -92,16 +92,16 @@ struct TileFinisher {
         stride = blockDim.x / lanes * BATCH;
     }
 
-    // These two may run before the inputs are ready. The first takes no registers.
-    INLINE void prefetch_constants() const {
-        if (e.bias && output < e.outputs) prefetch_line(e.bias + output);
+    // These two may run before the inputs are ready. The first takes no registers. `part` is RowTile::first_part.
+    INLINE void prefetch_constants(int part) const {
+        if (e.bias && output < e.outputs) prefetch_line(e.bias + part * e.outputs + output);
         if (e.next_gamma && output < e.outputs) prefetch_line(e.next_gamma + output);
     }
 
-    INLINE void fetch_constants() {
+    INLINE void fetch_constants(int part) {
         if (output >= e.outputs) return;
-        if (e.bias) bias = load<4>(e.bias + output);
-        if (e.bias && e.mode == GATE) up_bias = load<4>(e.bias + e.outputs + output);
+        if (e.bias) bias = load<4>(e.bias + part * e.outputs + output);
+        if (e.bias && e.mode == GATE) up_bias = load<4>(e.bias + (part + 1) * e.outputs + output);
         if (e.next_gamma) gamma = load<4>(e.next_gamma + output);
     }
 

@@ -148,7 +148,14 @@ INLINE void start_products(float (&sums)[BLOCK_M / 2], const u8* stage, int firs
 // tokens, wgmma cannot keep up with memory, so mma.sync does those. With plain weights the products
 // may still be running on return, unless the stage is to be `refilled`.
 INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, const float2* scales, bool refilled) {
-    if constexpr (WEIGHT_BITS == 4 && BLOCK_M <= 16) {
+    if constexpr (FLOAT_CODES && BLOCK_M <= 16) {
+        float parts[SLABS][BLOCK_M / 2] = {};  // apart, so that the slabs' products overlap
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) multiply_slab(parts[slab], stage, strip, slab);
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) add_scaled(sums, parts[slab], {1, 1});
+        __syncwarp();
+    } else if constexpr (WEIGHT_BITS == 4 && BLOCK_M <= 16) {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) multiply_codes(sums, stage, strip, slab);
         __syncwarp();
@@ -246,8 +253,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
         scaler.prefetch(place.first_step * UNITS, place.steps * UNITS);
     }
     TileFinisher finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
-    if (EARLY_EPILOGUE) finisher.fetch_constants();
-    else finisher.prefetch_constants();
+    if (EARLY_EPILOGUE) finisher.fetch_constants(place.rows.first_part);
+    else finisher.prefetch_constants(place.rows.first_part);
     if (args.sharers > 1) sync_cluster();
     else __syncthreads();
 
@@ -268,7 +275,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
         wait_at(1, THREADS);  // so that every warp meets the same barriers, which racecheck can follow
     }
     if (!EARLY_EPILOGUE) {
-        finisher.fetch_constants();
+        finisher.fetch_constants(place.rows.first_part);
         finisher.fetch_residuals(finisher.token);
     }
 

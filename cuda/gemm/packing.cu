@@ -87,6 +87,56 @@ extern "C" __global__ void __launch_bounds__(256) pack_int4(const __grid_constan
     reinterpret_cast<u32*>(record.words)[threadIdx.x] = word;
 }
 
+struct PackFp4Args {
+    i64 values[4];     // a Matrix of bytes of two codes, or of plain weights to be rounded
+    i64 exponents[4];  // a Matrix, with address 0 for plain weights
+    void* out;
+    int depth;
+};
+
+// Rounds to nearest, ties to even. Codes are 0.5 apart below 2, 1 apart below 4, and 2 apart from there.
+INLINE u32 to_e2m1(float value) {
+    const float size = fminf(fabsf(value), 6);
+    const int octave = (size >= 2) + (size >= 4);
+    return (value < 0) << 3 | (2 * octave + __float2int_rn(ldexpf(size, 1 - octave)));
+}
+
+// Grid: (strips, units). A block writes a record, a word to a thread.
+extern "C" __global__ void __launch_bounds__(256) pack_fp4(const __grid_constant__ PackFp4Args args) {
+    __shared__ int exponents[UNIT / GROUP][STRIP];
+    const auto &values = reinterpret_cast<const Matrix&>(args.values),
+               &stored = reinterpret_cast<const Matrix&>(args.exponents);
+    const auto byte = [](const Matrix& matrix, int row, int column) { return *static_cast<const u8*>(matrix.at(row, column)); };
+    Fp4Record& record = static_cast<Fp4Record*>(args.out)[record_index(blockIdx.x, blockIdx.y, gridDim.y)];
+    const int first_row = blockIdx.x * STRIP, first_column = blockIdx.y * UNIT;
+    if (const int row = threadIdx.x % STRIP, index = threadIdx.x / STRIP; index < UNIT / GROUP) {
+        const int column = first_column + index * GROUP;
+        int exponent = 0;
+        if (column < args.depth && stored.address) {
+            exponent = byte(stored, first_row + row, column / GROUP) - 127;
+        } else if (column < args.depth) {
+            float largest = 0x1p-22f;
+            for (int c = column; c < column + GROUP; ++c) largest = fmaxf(largest, fabsf(values.real(first_row + row, c)));
+            exponent = int(__float_as_uint(largest) >> 23) - 127 - 2;
+        }
+        exponents[index][row] = exponent;
+        reinterpret_cast<u16*>(&record.scales[index][row % 8])[row / 8] = u16(pack(ldexpf(1.0f, exponent), 0));
+    }
+    __syncthreads();
+
+    const int slab = threadIdx.x / 128, lane = threadIdx.x / 4 % 32, k = threadIdx.x % 4;
+    u32 word = 0;
+    for (int nibble = 0; nibble < 8; ++nibble) {
+        const int reg = nibble % 4, row = lane / 4 + reg % 2 * 8;
+        const int place = slab * 64 + k * 16 + reg / 2 * 8 + lane % 4 * 2 + nibble / 4, column = first_column + place;
+        if (column >= args.depth) continue;
+        const u32 code = stored.address ? byte(values, first_row + row, column / 2) >> column % 2 * 4 & 15
+                                        : to_e2m1(ldexpf(values.real(first_row + row, column), -exponents[place / GROUP][row]));
+        word |= Fp4Bits(reg).place(code) << nibble / 4 * 16;
+    }
+    reinterpret_cast<u32*>(record.words)[threadIdx.x] = word;
+}
+
 // Rounds to nearest, in software since sm_80 has no instruction for it. |value| is at most 448.
 INLINE u8 to_e4m3(float value) {
     const float size = fminf(fabsf(value), 448);
@@ -142,15 +192,15 @@ struct ExpandArgs {
 };
 
 // Plain weights for cuBLASLt. Grid: (strips, pairs of units). A warp turns a slab of a record into rows.
-extern "C" __global__ void __launch_bounds__(128) expand_int4_matrix(const __grid_constant__ ExpandArgs args) {
+extern "C" __global__ void __launch_bounds__(128) expand_records(const __grid_constant__ ExpandArgs args) {
     __shared__ __align__(16) u32 rows[4][STRIP][32 + 4];
     const int warp = threadIdx.x / 32, lane = lane_index(), slab = blockIdx.y * 4 + warp;
     take_turn();
     if (slab * 64 >= args.depth) return;
 
     u32 a[4][4];
-    expand_int4(
-        a, static_cast<const Int4Record*>(args.codes)[record_index(blockIdx.x, slab / 2, ceil_div(args.depth, UNIT))],
+    expand_record(
+        a, static_cast<const Record*>(args.codes)[record_index(blockIdx.x, slab / 2, ceil_div(args.depth, UNIT))],
         slab % 2);
 #pragma unroll
     for (int i = 0; i < 16; ++i) rows[warp][lane / 4 + i % 2 * 8][i / 2 * 4 + lane % 4] = a[i / 4][i % 4];

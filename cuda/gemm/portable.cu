@@ -36,7 +36,7 @@ INLINE void copy_tile(u32 tile, const void* matrix, int width, int first, Source
 INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTile& tokens, u32 stage, int unit) {
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
     if constexpr (WEIGHT_BITS == 4) {
-        constexpr int CHUNKS = sizeof(Int4Record) / 16;
+        constexpr int CHUNKS = sizeof(Record) / 16;
         copy_tile<STRIPS, CHUNKS>(
             stage, args.weights, CHUNKS, 0,
             [&](int strip) {
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     };
     for (int unit = 0; unit < STAGES - 1; ++unit) fetch(unit);
     TileFinisher finisher(args.epilogue, blockIdx.x, tokens, 0, 1);
-    finisher.fetch_constants();
+    finisher.fetch_constants(rows.first_part);
     finisher.fetch_residuals(finisher.token);
     if (warp_index() == 0) find_token_scales(args.epilogue, tokens, find_damping(args.epilogue), scales);
 

@@ -1,7 +1,7 @@
 // A stage's tile of W in shared memory, in each format, and how a warp makes A fragments of it.
 //
 // WEIGHT_BITS is 16, 8 (FP8) or 4. A tile is BLOCK_N rows by SLABS slabs of 64 inputs. Plain weights are
-// copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; int4 is stored as in memory.
+// copy.cuh's swizzled tile; so are FP8 weights, with a unit to a 128-byte row; 4-bit ones are as in memory.
 #pragma once
 #include "common/copy.cuh"
 #include "common/mma.cuh"
@@ -12,7 +12,7 @@ constexpr int STRIPS = BLOCK_N / STRIP;
 constexpr int UNITS = SLABS / 2;
 static_assert(WEIGHT_BITS == 16 || SLABS % 2 == 0, "quantised tiles are whole units");
 
-constexpr int WEIGHT_BYTES = WEIGHT_BITS == 4 ? UNITS * STRIPS * sizeof(Int4Record) : SLABS * BLOCK_N * 8 * WEIGHT_BITS;
+constexpr int WEIGHT_BYTES = WEIGHT_BITS == 4 ? UNITS * STRIPS * sizeof(Record) : SLABS * BLOCK_N * 8 * WEIGHT_BITS;
 constexpr int INPUT_BYTES = SLABS * BLOCK_M * SLAB_ROW_BYTES;
 constexpr int INPUTS_AT = ceil_div(WEIGHT_BYTES, 1024) * 1024;
 constexpr int STAGE_BYTES = INPUTS_AT + INPUT_BYTES;
@@ -40,7 +40,7 @@ struct RowTile {
 INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) {
     const int row = strip * STRIP + lane_index() % 16, second = lane_index() / 16;
     if constexpr (WEIGHT_BITS == 4) {
-        expand_int4(a, reinterpret_cast<const Int4Record*>(tile)[record_index(strip, slab / 2, UNITS)], slab % 2);
+        expand_record(a, reinterpret_cast<const Record*>(tile)[record_index(strip, slab / 2, UNITS)], slab % 2);
     } else if constexpr (WEIGHT_BITS == 8) {
 #pragma unroll
         for (int k = 0; k < 4; k += 2) {

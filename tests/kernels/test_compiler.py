@@ -53,7 +53,10 @@ def every_variant(target):
         problem = GemmProblem(tokens, 28672, 4096, next(formats))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
         found.append(variants.gemm(target, next(dtypes), tiling))
-    found.append(variants.gemm(target, BF16, tiling, Activation.GELU_TANH))
+    for m, dtype, activation in (8, BF16, Activation.CLAMPED_SWIGLU), (32, FP16, Activation.GELU_TANH):
+        problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32, floats=True))
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
+        found.append(variants.gemm(target, dtype, tiling, activation))
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]
 

@@ -14,7 +14,7 @@ from tmcy.backend.model_ops import (
     Routing,
     Store,
 )
-from tmcy.backend.quantized import Fp8, Int4
+from tmcy.backend.quantized import Fp4, Fp8, Int4
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,14 @@ def routed_inputs(rig, tokens, experts):
 
 @pytest.mark.parametrize(
     ("experts", "chosen", "shared", "format"),
-    [(8, 2, False, None), (60, 4, True, None), (128, 8, False, None), (8, 2, True, Int4(64)), (16, 3, False, Fp8(1))],
+    [
+        (8, 2, False, None),
+        (60, 4, True, None),
+        (128, 8, False, None),
+        (8, 2, True, Int4(64)),
+        (16, 3, False, Fp8(1)),
+        (32, 4, False, Fp4()),
+    ],
 )
 def test_mixture(rig, experts, chosen, shared, format):
     router = Linear(np.eye(experts + shared, HIDDEN, dtype=np.float32))
@@ -90,21 +97,25 @@ def test_mixture(rig, experts, chosen, shared, format):
     ("routing", "activation"),
     [
         (Routing(8, 2, renormalize=False, sigmoid=True), Activation.GELU_TANH),
+        (Routing(32, 4, renormalize=True, logit_scale=0.5), Activation.CLAMPED_SWIGLU),
         (Routing(160, 8, renormalize=True, sigmoid=True, scale=2.5), Activation.SILU),
         (Routing(256, 8, renormalize=True, sigmoid=True, scale=2.5, groups=8, top_groups=4), Activation.SILU),
         (Routing(36, 4, renormalize=True, sigmoid=True, groups=6, top_groups=1), Activation.SILU),
     ],
-    ids=["plain", "scaled", "groups", "one group"],
+    ids=["plain", "softmax", "scaled", "groups", "one group"],
 )
-def test_sigmoid_routing_with_a_selection_bias_and_an_ungated_shared_expert(rig, routing, activation):
+def test_routing_with_biases_scales_and_an_ungated_shared_expert(rig, routing, activation):
     count, tokens = routing.experts, 70
     x, shared, norm = rig.normal(tokens, 64), rig.normal(tokens, 64), Norm(rig.normal(64, std=0.1), 1e-5, centred=True)
     logits, bias = (rig.rng.normal(0, std, size).astype(np.float32) for std, size in [(2, (tokens, 264)), (0.2, count)])
-    gate_up, down = (Linear(rig.normal(count * rows, 64, std=0.125)) for rows in (128, 64))
+    gate_up, down = (
+        Linear(rig.normal(count * rows, 64, std=0.125), rig.normal(count * rows, std=0.3)) for rows in (128, 64)
+    )
 
     def run(side):
         ops = side.model_ops(max_tokens=tokens, mixtures=[MixtureShape(routing, 64, activation=activation)])
-        experts = ExpertWeights(routing, side.put(gate_up), side.put(down), activation, side.put_exact(bias))
+        vectors = side.put_exact(bias) if routing.sigmoid else None, side.put_exact(1 - bias)
+        experts = ExpertWeights(routing, side.put(gate_up), side.put(down), activation, *vectors)
         plan, gamma = StepPlan(side.put(np.zeros((tokens, 3), np.int32)), None, None, None, None), side.put(norm)
         arguments = Normed(side.put(x), gamma), side.put_exact(logits), experts, side.put(shared), plan
         stored = ops.mix_experts(*arguments, Store(side.nans(tokens, 64)))

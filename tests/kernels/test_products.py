@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Norm, Normed, Store
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, Store
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +50,13 @@ def test_logits_are_float32_for_any_vocabulary(rig, vocab):
 
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "activation"),
-    [(64, 64, SILU), (576, 1600, SILU), (2112, 192, SILU), (128, 192, Activation.GELU_TANH)],
+    [
+        (64, 64, SILU),
+        (576, 1600, SILU),
+        (2112, 192, SILU),
+        (128, 192, Activation.GELU_TANH),
+        (128, 64, Activation.CLAMPED_SWIGLU),
+    ],
 )
 def test_residual_norm_and_gate_in_a_chain(rig, hidden, intermediate, activation):
     context, residual = rig.normal(max(TOKENS), 1024), rig.normal(max(TOKENS), hidden, std=30)
@@ -98,6 +104,22 @@ def test_a_branch_is_normed_and_scaled_before_it_joins_the_stream(rig, post_norm
 
     for got, want in zip(*rig.both(run), strict=True):
         rig.assert_close(got, want, slack=8)
+
+
+def test_a_gate_may_take_its_ups_from_elsewhere_and_the_stream_may_be_scaled(rig):
+    gates, ups, residual, weights = (
+        rig.normal(9, 64, std=5),
+        rig.normal(9, 192, std=5),
+        rig.normal(9, 64),
+        linear(rig, 64, 64),
+    )
+
+    def run(side):
+        value = Gated(side.put(gates), Activation.CLAMPED_SWIGLU, side.put(ups), 128)
+        epilogue = AddResidual(side.put(residual), stream_scale=side.put(np.float32([0.0625])))
+        return side.get(side.model_ops(max_tokens=9).project(value, side.put(weights), epilogue))
+
+    rig.assert_close(*rig.both(run), slack=4)
 
 
 def test_a_normed_value_outlives_the_ops_that_come_between(rig):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Norm, Normed, Store
-from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles
+from tmcy.backend.quantized import Fp4, Fp4Source, Fp8, Fp8Source, Int4, Int4Source, Nibbles
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +43,12 @@ def fp8_source(rig, rows, depth, block):
     return lambda side: Fp8Source(side.put(codes), side.put_exact(scales.astype(np.float32)), block)
 
 
+def fp4_source(rig, rows, depth):
+    codes = rig.rng.integers(256, size=(2 * rows, depth // 2), dtype=np.uint8)
+    exponents = rig.rng.integers(118, 122, (rows, depth // 32), dtype=np.uint8)
+    return lambda side: Fp4Source(side.put(codes)[::2], side.put(exponents))
+
+
 def plain_source(rig, rows, depth):
     values = rig.normal(rows, depth, std=depth**-0.5)
     values[3, :128] = 0
@@ -59,6 +65,8 @@ CASES = {
     "symmetric-channel": (Int4(128), 576, lambda *size: int4_source(*size, 576, "symmetric", None)),
     "reordered-64": (Int4(64, reordered=True), 384, lambda *size: int4_source(*size, 64, "gptq", shuffled(384))),
     "rounded-int4": (Int4(64), 192, plain_source),
+    "mxfp4": (Fp4(), 576, fp4_source),
+    "rounded-fp4": (Fp4(), 192, plain_source),
     "fp8-block": (Fp8(128), 1152, lambda *size: fp8_source(*size, (128, 128))),
     "fp8-channel": (Fp8(1), 384, lambda *size: fp8_source(*size, (1, None))),
     "fp8-tensor": (Fp8(128), 576, lambda *size: fp8_source(*size, (None, None))),

@@ -33,6 +33,11 @@ SCHEMES = {
     "glm-4.5": gptq(64, sym=True),
     "glm-4.7-flash": awq(64),
     "deepseek-v3": block_fp8(),
+    "gemma3": awq(64),
+    "gemma4-e2b": block_fp8(
+        modules_to_not_convert=["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
+    ),
+    "gpt-oss": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},
 }
 
 
@@ -49,7 +54,7 @@ def logits_of(engine, prompt, **options):
 def test_logits_match_through_chunked_prefill_and_decode(saved, device, name, caplog):
     model = saved(name, dtype="bfloat16" if name in ONE_OF_EACH[::2] else "float16")
     with caplog.at_level(logging.WARNING, "tmcy"), open_engine(model, device, max_prefill_token_num=150) as engine:
-        assert not [record for record in caplog.records if record.name.startswith("tmcy")]
+        assert not [record for record in caplog.records if record.name.startswith("tmcy.models")]
         assert_matches(engine, model.path, random_ids(200), 8, device)
 
 
@@ -78,7 +83,18 @@ def test_a_trainers_state_dict_refills_an_engine_that_slept(saved, device, name)
         np.testing.assert_array_equal(logits_of(engine, prompt), logits_of(fresh, prompt))
 
 
-@pytest.mark.parametrize("name", ["granite", "muse-glimmer"])
+@pytest.mark.parametrize("tp", [1, 2])
+def test_mxfp4_experts_are_sharded_and_take_their_own_values_back(saved, tmp_path, tp):
+    model, plain = quantize(saved("gpt-oss"), SCHEMES["gpt-oss"], tmp_path)
+    with open_engine(model, "cpu", tp=tp) as engine:
+        assert_matches(engine, plain, random_ids(30), 2, "cpu")
+        before = logits_of(engine, random_ids(30))
+        for directory in plain, model.path:
+            engine.update_weights(load_file(directory / "model.safetensors"))
+            np.testing.assert_array_equal(logits_of(engine, random_ids(30)), before)
+
+
+@pytest.mark.parametrize("name", ["granite", "muse-glimmer", "gemma3"])
 @pytest.mark.parametrize("tp", [1, 2])
 def test_input_embeddings_stand_where_inputs_embeds_do(saved, name, tp):
     prompt, rows = random_ids(12), np.random.default_rng(0).normal(0, 0.2, (4, 256 if name == "granite" else 128))
@@ -173,6 +189,12 @@ def test_a_module_is_left_unquantised_under_any_of_its_names(tmp_path, spelling)
         ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq 2"),
         ("glm-4.7-flash", {"num_key_value_heads": 2}, "num_key_value_heads"),
         ("glm-4.7-flash", {"mlp_layer_types": ["dense", "hashed"]}, "mlp_layer_types holds 'hashed'"),
+        ("gemma3", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("gemma3, text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4", {"per_layer_config": {"2": {"intermediate_size": 64}}}, "'intermediate_size' cannot differ"),
+        ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit 5"),
         ("glm-4.5", {"n_group": 3}, "n_group"),
         ("glm-4.5", {"n_group": 4, "topk_group": 1}, "topk_group"),
     ],

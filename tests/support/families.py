@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 from transformers import AutoConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.against_transformers import model_class
 from tests.support.checkpoints import TINY, save_tensors
@@ -25,7 +26,7 @@ def _text(architecture: str, model_type: str, **fields: Any) -> dict[str, Any]:
     return {"architectures": [architecture], "model_type": model_type, **_TEXT, **fields}
 
 
-def _wrapped(architecture: str, model_type: str, text: dict[str, Any], vision: dict[str, Any], **outer: Any) -> dict:
+def _wrapped(architecture: str, model_type: str, text: dict[str, Any], vision: dict | None, **outer: Any) -> dict:
     inner = {"text_config": _TEXT | text, "vision_config": vision}
     return {"architectures": [f"{architecture}ForConditionalGeneration"], "model_type": model_type, **inner, **outer}
 
@@ -39,6 +40,18 @@ def _longrope(pairs: int, original: int, kind: str = "longrope") -> dict[str, An
 _PIXTRAL = _VISION | {"model_type": "pixtral", "head_dim": 16, "image_size": 28, "patch_size": 14}
 _GLM = {"head_dim": 64, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 _LATENT = {key: value for key, value in _GLM.items() if key != "head_dim"} | {"num_key_value_heads": 4}
+_GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 70,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "pad_token_id": 0,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 6.0,
+}
 
 CONFIGS = {
     "phi-3": _text("Phi3ForCausalLM", "phi3", hidden_size=384, num_key_value_heads=4, sliding_window=70),
@@ -138,6 +151,29 @@ CONFIGS = {
     | {"first_k_dense_replace": 2, "n_group": 1, "topk_group": 1, "attention_bias": True, "rope_interleave": False},
     "glm-4.5, groups": _text("Glm4MoeForCausalLM", "glm4_moe", **_GLM, n_group=4, topk_group=2, norm_topk_prob=False)
     | {"n_shared_experts": 2, "partial_rotary_factor": 0.25},
+    "gemma3": _wrapped(
+        "Gemma3",
+        "gemma3",
+        {"model_type": "gemma3_text", "num_hidden_layers": 3, "sliding_window_pattern": 3, "sliding_window": 70}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        _VISION | {"model_type": "siglip_vision_model", "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    ),
+    "gemma3, text": _text("Gemma3ForCausalLM", "gemma3_text", head_dim=128, query_pre_attn_scalar=168)
+    | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 70, "final_logit_softcapping": 6.0}
+    | {"rope_local_base_freq": 1e3, "rope_theta": 1e5},
+    "gemma4": _wrapped(
+        "Gemma4", "gemma4", _GEMMA4 | {"use_bidirectional_attention": "vision"}, _VISION | {"head_dim": 16}
+    ),
+    "gemma4, unified": _wrapped("Gemma4Unified", "gemma4_unified", _GEMMA4 | {"attention_k_eq_v": False}, None),
+    "gemma4-moe": _text("Gemma4ForCausalLM", "gemma4_text", **_GEMMA4, enable_moe_block=True)
+    | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 128},
+    "gemma4-e2b": _text("Gemma4ForCausalLM", "gemma4_text", **_GEMMA4, num_kv_shared_layers=2, use_double_wide_mlp=True)
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "attention_k_eq_v": False}
+    | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 512},
+    "gpt-oss": _text("GptOssForCausalLM", "gpt_oss", hidden_size=192, head_dim=64, sliding_window=40, rope_theta=1.5e5)
+    | {"intermediate_size": 320, "num_local_experts": 6, "num_experts_per_tok": 3, "max_position_embeddings": 256}
+    | {"rope_scaling": {"rope_type": "yarn", "truncate": False, **_YARN}},
 }
 
 
@@ -155,9 +191,11 @@ def write_family(directory: Path, name: str, *, seed: int = 0, dtype: str = "flo
     for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             gain = 2 if "embed_tokens" in key or "lm_head" in key else 1.5 if "q_proj" in key else 1
+            gain = 4 if key.endswith("experts.gate_up_proj") and "GptOss" in str(config) else gain  # past its clamp
             values = rng.normal(0, gain * tensor.shape[-1] ** -0.5, tensor.shape)
         else:
-            values = tensor.float().numpy().round().clip(0, 1) + rng.uniform(-0.3, 0.3, tensor.shape)
+            gain = 0.25 if "Gemma4" in str(config) and "q_norm" in key else 1  # its scores are not divided by √head_dim
+            values = gain * (tensor.float().numpy().round().clip(0, 1) + rng.uniform(-0.3, 0.3, tensor.shape))
         tensor.copy_(torch.tensor(values))
     model.save_pretrained(directory)
     (directory / "config.json").write_text(json.dumps(config))
@@ -169,7 +207,13 @@ def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Sav
     """A copy with the decoder's projections in that format, and the directory of its dequantised equal."""
     stored, plain = {}, load_file(model.path / "model.safetensors")
     for name, tensor in plain.items():
-        if ".layers." in name and "vision" not in name and name.endswith(("_proj.weight", "_with_mqa.weight")):
+        if scheme["quant_method"] == "mxfp4":
+            encoded = {name: tensor}
+            if name.endswith("_proj"):
+                blocks, scales, plain[name] = _as_mxfp4(tensor)
+                encoded = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            stored |= encoded
+        elif ".layers." in name and "vision" not in name and name.endswith(("_proj.weight", "_with_mqa.weight")):
             encoded, plain[name] = encode(tensor, scheme)
             stored = {name.removesuffix("weight") + suffix: part for suffix, part in encoded.items()} | stored
         else:
@@ -181,3 +225,14 @@ def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Sav
     shutil.copy(model.path / "config.json", directory / "plain")
     (directory / "quantized" / "config.json").write_text(json.dumps(config))
     return Saved(directory / "quantized", config), directory / "plain"
+
+
+def _as_mxfp4(experts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Random blocks and scales for a stack of about that size, and what transformers makes of them."""
+    rng, (count, inputs, outputs) = np.random.default_rng(experts.size), experts.shape
+    blocks = rng.integers(256, size=(count, outputs, inputs // 32, 16), dtype=np.uint8)
+    scales = (127 + np.log2(experts.astype(np.float32).std() / 3) + rng.integers(-1, 2, blocks.shape[:-1])).astype(
+        np.uint8
+    )
+    values = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
+    return blocks, scales, values.numpy().astype(experts.dtype)

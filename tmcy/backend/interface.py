@@ -20,7 +20,7 @@ from tmcy.backend.collectives import Collectives, Group
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.model_ops import GemmShapes, ModelOps
-from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
+from tmcy.backend.quantized import Quantized, Source, WeightFormat
 
 if TYPE_CHECKING:
     from tmcy.runtime.driver import Driver
@@ -213,7 +213,7 @@ class Device(Protocol):
     def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
         """What `quantized` takes from its arena."""
 
-    def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
+    def pack(self, source: Source | Array, *, out: Quantized, first_row: int = 0) -> None:
         """Queue writing a source's rows, from `first_row` on. That and their number are multiples of 64.
 
         An array is a contiguous matrix in the model's storage dtype, to be quantised.

@@ -18,10 +18,11 @@ from tmcy.backend.quantized import Quantized, WeightFormat
 
 
 class Activation(IntEnum):
-    """f in f(gate) ⊙ up. cuda/common/activations.cuh has the same numbers."""
+    """How gate and up combine, usually as f(gate) × up. cuda/common/activations.cuh has the same numbers."""
 
     SILU = 0
     GELU_TANH = 1
+    CLAMPED_SWIGLU = 2  # g sigmoid(1.702 g) × (u + 1), where g = min(gate, 7) and u is up clipped to ±7
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Routing:
     Attributes:
         groups, top_groups: with `sigmoid`, the experts form equal runs, and only the best `top_groups` of these can
             be chosen from. A group ranks by the sum of its two highest scores.
+        logit_scale: multiplies the experts' logits first.
     """
 
     experts: int
@@ -69,16 +71,18 @@ class Routing:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """A mixture of gated FFNs, without biases.
+    """A mixture of gated FFNs. A bias has a number for each row of its matrix.
 
     Attributes:
         gate_up: [experts × 2 × width, hidden]: each expert's gate, then its up.
         down: [experts × hidden, width]. Neither matrix is `reordered`.
         selection_bias: float32 [experts]. It is added to sigmoid scores for choosing, but not for weighing.
+        scales: float32 [experts]. It multiplies their weights.
         gates_shared: the router has one more logit, whose sigmoid weighs the shared expert.
     """
 
@@ -87,6 +91,7 @@ class ExpertWeights:
     down: Linear
     activation: Activation = Activation.SILU
     selection_bias: Array | None = None
+    scales: Array | None = None
     gates_shared: bool = False
 
 
@@ -104,10 +109,19 @@ class Normed(NamedTuple):
 
 
 class Gated(NamedTuple):
-    """The value activation(gate) ⊙ up, where each row of `array` is gate and then up."""
+    """The value activation(gate, up). Each row of `array` is gate and then up.
+
+    With `ups`, `array` is the gates alone, and up is as many columns of `ups`, from `first_up` on.
+    """
 
     array: Array
     activation: Activation
+    ups: Array | None = None
+    first_up: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.array.shape[1] // (2 if self.ups is None else 1)
 
 
 Operand = Array | Normed | Gated
@@ -124,19 +138,24 @@ class Store(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Return activation(gate) ⊙ up, where y is gate and then up. The value lives in `memory`, of y's shape."""
+    """Return activation(gate, up), where y is gate and then up. The value lives in `memory`, of y's shape."""
 
     activation: Activation
     memory: Array
 
 
 class AddResidual(NamedTuple):
-    """stream += scale × post_norm(y). Return norm(stream), or without a norm, the stream."""
+    """stream += scale × post_norm(y). Return norm(stream), or without a norm, the stream.
+
+    Attributes:
+        stream_scale: an array of one number, which multiplies the sum.
+    """
 
     stream: Array
     norm: Norm | None = None
     post_norm: Norm | None = None
     scale: float = 1.0
+    stream_scale: Array | None = None
 
 
 Epilogue = Store | Gate | AddResidual

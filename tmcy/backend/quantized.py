@@ -14,6 +14,8 @@ from tmcy.backend.layouts import Array
 FP8_BLOCK = 128
 """Inputs that share a scale in a packed FP8 matrix."""
 
+FP4_GROUP = 32
+
 
 @dataclass(frozen=True)
 class Int4:
@@ -43,7 +45,16 @@ class Fp8:
     rows: int = 128
 
 
-WeightFormat = Int4 | Fp8
+@dataclass(frozen=True)
+class Fp4:
+    """w = e2m1 code × scale, with a power of two for every `FP4_GROUP` inputs of a row, held in the model's dtype.
+
+    A 16-bit source gets the scale 2^(⌊log2 max |w|⌋ - 2), but at least 2^-24. Its codes are rounded to nearest, ties
+    to even, and clipped to ±6. So the values of an `Fp4` matrix give that matrix again.
+    """
+
+
+WeightFormat = Int4 | Fp8 | Fp4
 
 
 @dataclass(frozen=True)
@@ -104,3 +115,19 @@ class Fp8Source:
     codes: Array
     scales: Array
     block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Fp4Source:
+    """Both are uint8, of any strides.
+
+    Attributes:
+        codes: [outputs, inputs / 2], two e2m1 numbers to a byte, the first in its low half.
+        exponents: [outputs, inputs / `FP4_GROUP`]. A group's scale is 2^(exponent - 127).
+    """
+
+    codes: Array
+    exponents: Array
+
+
+Source = Int4Source | Fp8Source | Fp4Source

@@ -23,7 +23,11 @@ FLOAT_DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
-DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {"I32": np.dtype(np.int32), "F8_E4M3": np.dtype(np.uint8)}
+DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {
+    "I32": np.dtype(np.int32),
+    "F8_E4M3": np.dtype(np.uint8),
+    "U8": np.dtype(np.uint8),
+}
 """The dtypes that tensors may have, by their names in a header. FP8 is handled as its bits."""
 
 _FAULTS = {  # by the words of the library's error

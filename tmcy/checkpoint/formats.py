@@ -2,7 +2,7 @@
 
 An encoding names a module's tensors, and describes them, once on the device, as a source for
 `Device.pack`. The formats' own libraries define these layouts: AutoAWQ, GPTQModel, compressed-tensors
-and, for FP8, transformers.
+and, for FP8 and MXFP4, transformers.
 """
 
 from __future__ import annotations
@@ -14,7 +14,19 @@ from typing import Protocol
 import numpy as np
 
 from tmcy.backend.layouts import Array
-from tmcy.backend.quantized import FP8_BLOCK, Fp8, Fp8Source, Int4, Int4Source, Nibbles, WeightFormat
+from tmcy.backend.quantized import (
+    FP4_GROUP,
+    FP8_BLOCK,
+    Fp4,
+    Fp4Source,
+    Fp8,
+    Fp8Source,
+    Int4,
+    Int4Source,
+    Nibbles,
+    Source,
+    WeightFormat,
+)
 from tmcy.checkpoint.tensors import INPUTS, OUTPUTS, Axis, TensorSpec
 
 Matrix = tuple[int, int]
@@ -38,7 +50,7 @@ class Encoding(Protocol):
 
     def tensors(self, module: str, matrix: Matrix) -> list[TensorSpec]: ...
 
-    def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Int4Source | Fp8Source | Array:
+    def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Source | Array:
         """`arrays` are as in `tensors`."""
 
 
@@ -163,3 +175,21 @@ class Float8:
     def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Fp8Source:
         block = {"block": (FP8_BLOCK, FP8_BLOCK), "channel": (1, matrix[1]), "tensor": matrix}[self.strategy]
         return Fp8Source(arrays[0], arrays[1], block)
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """gpt-oss's experts: e2m1 codes, two to a byte, and a byte of exponent for every 32."""
+
+    format = Fp4()
+    unit = 64
+    group_index = None
+
+    def tensors(self, module: str, matrix: Matrix) -> list[TensorSpec]:
+        return [
+            TensorSpec.of(f"{module}.blocks", matrix, OUTPUTS, Axis(1, 2), dtype=np.uint8),
+            TensorSpec.of(f"{module}.scales", matrix, OUTPUTS, Axis(1, FP4_GROUP), dtype=np.uint8),
+        ]
+
+    def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Fp4Source:
+        return Fp4Source(*arrays)

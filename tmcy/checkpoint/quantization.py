@@ -10,7 +10,7 @@ from typing import Any
 
 from tmcy.backend.quantized import Fp8, Int4
 from tmcy.checkpoint.fields import Fields
-from tmcy.checkpoint.formats import Awq, Encoding, Float8, Gptq, PackQuantized, Unquantized
+from tmcy.checkpoint.formats import Awq, Encoding, Float8, Gptq, Mxfp4, PackQuantized, Unquantized
 from tmcy.core import checks
 
 
@@ -97,6 +97,10 @@ def _fbgemm_fp8(fields: Fields) -> Quantization:
     return Quantization("fp8", Float8("channel"))
 
 
+def _mxfp4(fields: Fields) -> Quantization:
+    return Quantization("mxfp4", Mxfp4(), targets=(r".*\.experts\.",))
+
+
 def _compressed_tensors(fields: Fields) -> Quantization:
     _one_of(fields, "transform_config", None, {})
     _one_of(fields, "quantization_status", "compressed", "frozen")
@@ -163,5 +167,6 @@ _READERS: dict[str, Callable[[Fields], Quantization]] = {
     "gptq": _gptq,
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm_fp8,
+    "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
 }

@@ -9,6 +9,7 @@ from tmcy.checkpoint.fields import CheckpointError
 from tmcy.models.config import ModelConfig
 from tmcy.models.heads import LMHeadBlock
 from tmcy.models.layers.embedding import EmbeddingBlock
+from tmcy.models.layers.per_layer_inputs import PerLayerEmbeddingBlock
 from tmcy.models.layers.residual import Branch
 from tmcy.models.step import term_scratch
 from tmcy.models.weights.builder import WeightBuilder
@@ -19,6 +20,7 @@ class Decoder:
     """One rank's blocks, and all that they declared."""
 
     embedding: EmbeddingBlock
+    per_layer_embedding: PerLayerEmbeddingBlock | None
     branches: list[Branch]
     head: LMHeadBlock
     declared: WeightBuilder
@@ -40,4 +42,5 @@ class Decoder:
         ]
         if ranks > 1:
             weights.scratches.add(term_scratch(shape.hidden))
-        return Decoder(embedding, branches, spec.head.build(weights, names, embedding), weights)
+        per_layer = spec.per_layer_embedding.build(weights, names.decoder) if spec.per_layer_embedding else None
+        return Decoder(embedding, per_layer, branches, spec.head.build(weights, names, embedding), weights)

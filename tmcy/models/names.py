@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 _TRAINER_WRAPPERS = re.compile(
     r"^(?:(?:_orig_mod|module|base_model\.model|pretrained_model|_fsdp_wrapped_module)\.)+"
@@ -21,6 +22,7 @@ class ModuleNames:
 
     Attributes:
         decoder: the module that holds the embedding, the layers and the final norm.
+        other_modules: the decoder's modules besides those three.
         skipped: modules that text generation does not need, such as a vision tower, without "model.".
         renamed: parts of names that differ between transformers' modules and its files, as (module, file).
     """
@@ -28,6 +30,7 @@ class ModuleNames:
     decoder: str = "model"
     head: str = "lm_head"
     embedding_module: str = "embed_tokens"
+    other_modules: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     renamed: tuple[tuple[str, str], ...] = ()
 
@@ -43,6 +46,10 @@ class ModuleNames:
     def final_norm(self) -> str:
         return f"{self.decoder}.norm"
 
+    @cached_property
+    def _skipped_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"{module}." for module in self.skipped)
+
     def published(self, name: str) -> str | None:
         """The published name of a tensor that a trainer or transformers calls `name`. None if it is skipped.
 
@@ -50,14 +57,15 @@ class ModuleNames:
         """
         name = _TRAINER_WRAPPERS.sub("", name)
         inner = _DECODER.sub("", name)
-        if inner.startswith(tuple(f"{module}." for module in self.skipped)):
+        if inner.startswith(self._skipped_prefixes):
             return None
         for in_memory, in_files in self.renamed:
             inner = inner.replace(in_memory, in_files)
         module, _, rest = inner.partition(".")
         if module == self.head.rpartition(".")[2]:
             return f"{self.head}.{rest}"
-        return f"{self.decoder}.{inner}" if module in ("layers", "norm", self.embedding_module) else name
+        in_decoder = module in ("layers", "norm", self.embedding_module, *self.other_modules)
+        return f"{self.decoder}.{inner}" if in_decoder else name
 
     def spellings(self, module: str) -> list[str]:
         """The names by which a `quantization_config` may know a module of a multimodal model's decoder."""

@@ -69,7 +69,7 @@ def read_rope(fields: Fields, head_dim: int, max_positions: int, *, partial: boo
     for key, value in fields.values.items():
         if key in _UNSUPPORTED and value or isinstance(value, dict):
             raise fields.error(f"{key} is not supported")
-    fraction = fields.positive("partial_rotary_factor", 1.0)
+    fraction = 1.0 if kind == "proportional" else fields.positive("partial_rotary_factor", 1.0)
     turned = int(head_dim * fraction)
     if fraction != 1 and not partial:
         raise fields.error("partial_rotary_factor is not supported for this architecture")
@@ -143,6 +143,12 @@ def _longrope(fields: Fields, frequencies: np.ndarray, max_positions: int) -> Ro
     return RopeConfig(short, max_positions, amplitude, original_length=original, long_frequencies=long)
 
 
+def _proportional(fields: Fields, frequencies: np.ndarray, max_positions: int) -> RopeConfig:
+    """The pairs span the whole head, and only the fastest `partial_rotary_factor` of them turn."""
+    turning = np.arange(len(frequencies)) < int(fields.positive("partial_rotary_factor", 1.0) * len(frequencies))
+    return RopeConfig(tuple(frequencies * turning / fields.positive("factor", 1.0)), max_positions)
+
+
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
     """0 up to `low`, 1 from `high`, and a straight line between."""
     return np.clip((x - low) / ((high - low) or 1e-3), 0, 1)
@@ -155,4 +161,5 @@ _KINDS: dict[str, Callable[[Fields, np.ndarray, int], RopeConfig]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tmcy.backend.attention import AttentionOps
@@ -21,12 +21,22 @@ class Scratch(NamedTuple):
     float32: bool = False
 
 
+class Buffers(dict[Scratch, Array]):
+    """Each `Scratch` as a contiguous [tokens, width], cut from the flat array of its name when it is first used."""
+
+    def __init__(self, memory: Mapping[str, Array], tokens: int) -> None:
+        self._memory, self._tokens = memory, tokens
+
+    def __missing__(self, scratch: Scratch) -> Array:
+        view = self[scratch] = self._memory[scratch.name][: self._tokens * scratch.width].reshape(-1, scratch.width)
+        return view
+
+
 @dataclass
 class Step:
     """One forward pass. Blocks hold indices into its sequences, which `WeightBuilder` gave them.
 
     Attributes:
-        memory: the flat array of each name of `Scratch`.
         residual: the step's rows of the residual stream.
         plans: one for each cache group.
         rotary: the step's cosines and sines, for each RoPE.
@@ -36,26 +46,17 @@ class Step:
     attention_ops: Sequence[AttentionOps]
     collectives: Collectives | None
     caches: Sequence[LayerCache]
-    memory: Mapping[str, Array]
+    buffers: Buffers
     residual: Array
     plans: Sequence[StepPlan]
     rotary: Sequence[Array]
-    _views: dict[Scratch, Array] = field(default_factory=dict)
-
-    def __getitem__(self, scratch: Scratch) -> Array:
-        """The buffer as a contiguous [tokens, width]."""
-        view = self._views.get(scratch)
-        if view is None:
-            flat = self.memory[scratch.name][: len(self.residual) * scratch.width]
-            view = self._views[scratch] = flat.reshape(-1, scratch.width)
-        return view
 
     def summed(self, op: Callable[..., Operand], *arguments: Any, epilogue: Epilogue) -> Operand:
         """Run a block's last op, of whose result each rank has one term. The epilogue gets the sum."""
         if self.collectives is None:
             return op(*arguments, epilogue)
         stores = isinstance(epilogue, Store)
-        term = op(*arguments, epilogue if stores else Store(self[term_scratch(self.residual.shape[1])]))
+        term = op(*arguments, epilogue if stores else Store(self.buffers[term_scratch(self.residual.shape[1])]))
         self.collectives.all_reduce(term)
         return term if stores else self.ops.add_residual(term, epilogue)  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.cache_spec import LayerCache, PagedCacheSpec
-from tmcy.models.step import Step
+from tmcy.models.step import Buffers, Step
 from tmcy.models.weights.model_weights import ModelWeights
 
 
@@ -99,6 +99,8 @@ class Transformer:
         self._decoder.embedding.forward(
             self._ops, self._device, self.collectives, plan, history, input_embeddings, out=x
         )
+        if per_layer := self._decoder.per_layer_embedding:
+            per_layer.forward(self._ops, self.collectives, plan, history, x, Buffers(self._memory, len(x)))
         return x
 
     def forward(self, residual: Array, plans: Sequence[StepPlan]) -> None:
@@ -114,9 +116,8 @@ class Transformer:
         for ops, rope, table in self._ropes:
             rotary.append(table[: len(residual)])
             ops.rotary(plans[0], rope, out=rotary[-1])
-        return Step(
-            self._ops, self._attention_ops, self.collectives, self._caches, self._memory, residual, plans, rotary
-        )
+        buffers = Buffers(self._memory, len(residual))
+        return Step(self._ops, self._attention_ops, self.collectives, self._caches, buffers, residual, plans, rotary)
 
     def final_norm(self, x: Array, *, out: Array, samples: Array | None = None) -> None:
         """The last hidden states of rows of `residual`: of all of `x`, or of the tokens that `samples` names."""

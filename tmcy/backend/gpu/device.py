@@ -27,7 +27,7 @@ from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import GemmShapes
-from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
+from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.runtime.cuda_driver import CudaDriver
 
 
@@ -144,7 +144,7 @@ class CudaDevice:
     def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
         return quantized.nbytes(format, shape)
 
-    def pack(self, source: Int4Source | Fp8Source | Array, *, out: Quantized, first_row: int = 0) -> None:
+    def pack(self, source: Source | Array, *, out: Quantized, first_row: int = 0) -> None:
         quantized.pack(self.launcher, source, out, first_row)
 
     def kv_block_bytes(self, shape: AttentionShape | LatentShape) -> int:

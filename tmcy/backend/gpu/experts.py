@@ -67,7 +67,9 @@ class ExpertMixer:
         epilogue: Store | AddResidual,
     ) -> Operand:
         dispatch, routing, tokens = self._dispatch, experts.routing, len(logits)
-        if isinstance(epilogue, AddResidual) and (epilogue.post_norm or epilogue.scale != 1):
+        if isinstance(epilogue, AddResidual) and (
+            epilogue.post_norm or epilogue.scale != 1 or epilogue.stream_scale is not None
+        ):
             y = self(x, logits, experts, shared, plan, Store(dispatch.normed[:tokens]))
             return dispatch.add_residual(y, epilogue)
         variant = self._kernels[routing]
@@ -84,7 +86,9 @@ class ExpertMixer:
             tokens=plan.tokens,
             selection_bias=experts.selection_bias,
             renormalize=routing.renormalize,
+            expert_scales=experts.scales,
             scale=routing.scale,
+            logit_scale=routing.logit_scale,
             **routed,
         )
         self._run_chosen(x, experts, variant, routed)

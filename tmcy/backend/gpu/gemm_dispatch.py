@@ -80,7 +80,7 @@ class GemmDispatch:
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
                 x = Normed(x.array, x.norm)
-            if epilogue.post_norm or epilogue.scale != 1 and not own_gemm:
+            if epilogue.post_norm or epilogue.stream_scale is not None or epilogue.scale != 1 and not own_gemm:
                 return self.add_residual(self.project(x, linear, Store(self.normed[:tokens])), epilogue)
         if own_gemm:
             return self._on_own_gemm(x, linear, epilogue)
@@ -107,7 +107,8 @@ class GemmDispatch:
                 raise TypeError(f"a {self._dtype} model cannot multiply an array of {array.dtype}")
         if out.dtype not in (self._dtype, np.float32) or not all(array.flags.c_contiguous for array in (*inputs, out)):
             raise TypeError(f"the arrays of a product must be contiguous, and the result {self._dtype} or float32")
-        if rows.shape[1] != weight.shape[1] * (1 + isinstance(x, Gated)) or len(rows) != len(out) or out.shape[1] % 8:
+        width = x.width if isinstance(x, Gated) else rows.shape[1]
+        if width != weight.shape[1] or len(rows) != len(out) or out.shape[1] % 8:
             raise ValueError(f"cannot multiply {rows.shape} by {weight.shape} transposed into {out.shape}")
 
     def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
@@ -151,7 +152,7 @@ class GemmDispatch:
             self.rowwise.normalize(x.array, x.norm, out := _shaped(self._inputs, *x.array.shape), fp8)
             return out
         if isinstance(x, Gated):
-            self.rowwise.gate(x, out := _shaped(self._inputs, len(x.array), x.array.shape[1] // 2), fp8)
+            self.rowwise.gate(x, out := _shaped(self._inputs, len(x.array), x.width), fp8)
             return out
         if fp8:
             self.rowwise.arrange(x, None, x[: len(fp8.codes)], fp8)

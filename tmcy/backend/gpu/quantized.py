@@ -1,6 +1,6 @@
 """Allocates quantised matrices, and launches cuda/gemm/packing.cu to fill and expand them.
 
-`Quantized.arrays` is (codes, scales) for FP8, and (records,) or (records, order) for int4. The records
+`Quantized.arrays` is (codes, scales) for FP8, and (records,) or (records, order) for 4 bits. The records
 have the model's dtype, as their scales do.
 """
 
@@ -18,7 +18,18 @@ from tmcy.backend.gpu.kernel_format import STRIP, UNIT, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
-from tmcy.backend.quantized import Fp8, Fp8Source, Int4, Int4Source, Nibbles, Quantized, WeightFormat
+from tmcy.backend.quantized import (
+    Fp4,
+    Fp4Source,
+    Fp8,
+    Fp8Source,
+    Int4,
+    Int4Source,
+    Nibbles,
+    Quantized,
+    Source,
+    WeightFormat,
+)
 from tmcy.backend.rounding import ceil_div, round_up
 
 _NO_MATRIX, _NO_NIBBLES = (0,) * 4, (0,) * 7
@@ -32,7 +43,7 @@ def _layout(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike) -> l
         scales = (units, outputs) if format.rows == 1 else (ceil_div(outputs, format.rows), round_up(units, 4))
         return [((outputs, units * UNIT), np.uint8), (scales, np.float32)]
     records = ((outputs // (2 * STRIP), units * KernelFormat.of(format).record_bytes), dtype)  # two to a unit
-    return [records, ((inputs,), np.int32)] if format.reordered else [records]
+    return [records, ((inputs,), np.int32)] if isinstance(format, Int4) and format.reordered else [records]
 
 
 def allocate(format: WeightFormat, shape: tuple[int, int], dtype: DTypeLike, arena: Arena) -> Quantized:
@@ -70,25 +81,28 @@ def scale_fields(weight: Array | Quantized) -> dict[str, Any]:
     }
 
 
-def pack(launcher: Launcher, source: Int4Source | Fp8Source | Array, out: Quantized, first_row: int) -> None:
-    if isinstance(source, Int4Source | Fp8Source) and isinstance(source, Int4Source) != isinstance(out.format, Int4):
+def pack(launcher: Launcher, source: Source | Array, out: Quantized, first_row: int) -> None:
+    formats: dict[type, type] = {Int4Source: Int4, Fp8Source: Fp8, Fp4Source: Fp4}
+    if not isinstance(out.format, formats.get(type(source), object)):
         raise TypeError(f"{type(source).__name__} cannot be packed as {out.format}")
-    matrix = (
-        source.scales if isinstance(source, Int4Source) else source.codes if isinstance(source, Fp8Source) else source
-    )
-    if first_row % 64 or len(matrix) % 64 or first_row + len(matrix) > out.shape[0]:
-        raise ValueError(f"{len(matrix)} rows cannot be packed at row {first_row} of a matrix of shape {out.shape}")
+    has_codes = isinstance(source, Fp8Source | Fp4Source)
+    height = len(source.scales if isinstance(source, Int4Source) else source.codes if has_codes else source)
+    if first_row % 64 or height % 64 or first_row + height > out.shape[0]:
+        raise ValueError(f"{height} rows cannot be packed at row {first_row} of a matrix of shape {out.shape}")
+    rows = range(first_row, first_row + height)
     if isinstance(out.format, Int4):
-        _pack_int4(launcher, source, out, out.format, range(first_row, first_row + len(matrix)))
+        _pack_int4(launcher, source, out, out.format, rows)
+    elif isinstance(out.format, Fp8):
+        _pack_fp8(launcher, source, out, out.format, rows)
     else:
-        _pack_fp8(launcher, source, out, out.format, range(first_row, first_row + len(matrix)))
+        _pack_fp4(launcher, source, out, rows)
 
 
 def expand(launcher: Launcher, weight: Quantized, out: Array) -> None:
     """Write the plain matrix, with its inputs in their stored order."""
     (outputs, inputs), format = weight.shape, KernelFormat.of(weight.format)
     if format.bits == 4:
-        name, grid = "expand_int4_matrix", (outputs // STRIP, ceil_div(inputs, 2 * UNIT))
+        name, grid = "expand_records", (outputs // STRIP, ceil_div(inputs, 2 * UNIT))
     else:
         name, grid = "expand_fp8_matrix", (outputs, ceil_div(inputs, 128 * 16))
     kernel = launcher.kernel(variants.packing(out.dtype, format), name)
@@ -123,6 +137,20 @@ def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, f
         depth=out.shape[1],
         group=group,
         **fields,
+    )
+
+
+def _pack_fp4(launcher: Launcher, source: Fp4Source | Array, out: Quantized, rows: range) -> None:
+    records = out.arrays[0]
+    coded = isinstance(source, Fp4Source)
+    launcher.kernel(variants.packing(records.dtype, KernelFormat.of(out.format)), "pack_fp4")(
+        (len(rows) // STRIP, ceil_div(out.shape[1], UNIT)),
+        256,
+        overlap=False,
+        values=_matrix(source.codes if coded else source),
+        exponents=_matrix(source.exponents) if coded else _NO_MATRIX,
+        out=records[rows.start // (2 * STRIP) :],
+        depth=out.shape[1],
     )
 
 

@@ -58,7 +58,9 @@ class Rowwise:
         self._launch("normalize", out, fp8, x=x, samples=samples, **norm_fields(norm))
 
     def gate(self, x: Gated, out: Array, fp8: Fp8Rows | None = None) -> None:
-        self._launch("gate", out, fp8, gate_up=x.array, activation=x.activation)
+        ups, first_up = (x.array, out.shape[1]) if x.ups is None else (x.ups, x.first_up)
+        strides = {"gate_stride": x.array.shape[1], "up_stride": ups.shape[1]}
+        self._launch("gate", out, fp8, gates=x.array, ups=ups, first_up=first_up, activation=x.activation, **strides)
 
     def add_residual(self, y: Array, epilogue: AddResidual, normed: Array | None) -> None:
         """`normed` receives the epilogue's norm of the stream. It may be y."""
@@ -71,6 +73,7 @@ class Rowwise:
             normed=normed,
             has_post_norm=post_norm is not None,
             scale=epilogue.scale,
+            stream_scale=epilogue.stream_scale,
             width=y.shape[1],
             **norm_fields(post_norm, "post_"),
             **norm_fields(norm, "next_"),

@@ -17,7 +17,7 @@ from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.model_ops import GemmShapes
-from tmcy.backend.quantized import Fp8Source, Int4Source, Quantized, WeightFormat
+from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.backend.reference import attention, latent_attention
 from tmcy.backend.reference.collectives import ReferenceCollectives
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
@@ -129,7 +129,7 @@ class ReferenceDevice:
     def quantized_bytes(self, format: WeightFormat, shape: tuple[int, int]) -> int:
         return 4 * shape[0] * shape[1]
 
-    def pack(self, source: Int4Source | Fp8Source | np.ndarray, *, out: Quantized, first_row: int = 0) -> None:
+    def pack(self, source: Source | np.ndarray, *, out: Quantized, first_row: int = 0) -> None:
         def write() -> None:
             rows = dequantize(source, out)
             if first_row % 64 or len(rows) % 64:

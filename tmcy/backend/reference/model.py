@@ -40,8 +40,20 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-def _gated(gate_up: np.ndarray, activation: Activation) -> np.ndarray:
-    gate, up = np.split(gate_up, 2, axis=-1)
+def _apply(x: np.ndarray, linear: Linear, expert: int = 0, experts: int = 1) -> np.ndarray:
+    """With `experts`, the matrix stacks that many."""
+    height = linear.weight.shape[0] // experts
+    rows = slice(expert * height, (expert + 1) * height)
+    y = x @ _matrix(linear)[rows].T
+    return y if linear.bias is None else y + linear.bias[rows]
+
+
+def _gated(x: Gated) -> np.ndarray:
+    gate, activation = x.array[:, : x.width], x.activation
+    up = x.array[:, x.width :] if x.ups is None else x.ups[:, x.first_up : x.first_up + x.width]
+    if activation is Activation.CLAMPED_SWIGLU:
+        gate = np.minimum(gate, 7)
+        return gate * _sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1)
     if activation is Activation.GELU_TANH:
         return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
     return gate * _sigmoid(gate) * up
@@ -49,6 +61,7 @@ def _gated(gate_up: np.ndarray, activation: Activation) -> np.ndarray:
 
 def _route(logits: np.ndarray, routing: Routing, selection_bias: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each token's experts and their weights, both [tokens, top_k]."""
+    logits = logits * np.float32(routing.logit_scale)
     if routing.sigmoid:
         scores = _sigmoid(logits)
         merits = scores if selection_bias is None else scores + selection_bias
@@ -123,8 +136,7 @@ class ReferenceModelOps(Queueing):
 
     @queued
     def _project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> None:
-        y = self._evaluate(x) @ _matrix(linear).T
-        self._finish(y if linear.bias is None else y + linear.bias, epilogue)
+        self._finish(_apply(self._evaluate(x), linear), epilogue)
 
     @queued
     def _add_residual(self, y: Array, epilogue: AddResidual) -> None:
@@ -138,10 +150,12 @@ class ReferenceModelOps(Queueing):
         real = np.flatnonzero(plan.tokens[:, 0] != PADDING)
         chosen, weights = _route(logits[real, :count], experts.routing, experts.selection_bias)
         y = np.zeros_like(inputs)
-        gate_ups, downs = np.split(_matrix(experts.gate_up), count), np.split(_matrix(experts.down), count)
+        if experts.scales is not None:
+            weights *= experts.scales[chosen]
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)
-            answers = _gated(inputs[real[tokens]] @ gate_ups[expert].T, experts.activation) @ downs[expert].T
+            gate_up = _apply(inputs[real[tokens]], experts.gate_up, expert, count)
+            answers = _apply(_gated(Gated(gate_up, experts.activation)), experts.down, expert, count)
             y[real[tokens]] += weights[tokens, ranks, None] * answers
         if shared is not None:
             y += _sigmoid(logits[:, count, None]) * shared if experts.gates_shared else shared
@@ -149,7 +163,7 @@ class ReferenceModelOps(Queueing):
 
     def _evaluate(self, x: Any) -> np.ndarray:
         if isinstance(x, Gated):
-            return _gated(x.array, x.activation)
+            return _gated(x)
         if not isinstance(x, Normed):
             return x
         if x.partial is None:
@@ -161,6 +175,8 @@ class ReferenceModelOps(Queueing):
     def _finish(self, y: np.ndarray, epilogue: Epilogue) -> None:
         if isinstance(epilogue, AddResidual):
             epilogue.stream[...] += np.float32(epilogue.scale) * _rms_norm(y, epilogue.post_norm)
+            if epilogue.stream_scale is not None:
+                epilogue.stream[...] *= epilogue.stream_scale
             if epilogue.norm:
                 self._normed[0] = _rms_norm(epilogue.stream, epilogue.norm)
         else:

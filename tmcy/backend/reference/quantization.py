@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import numpy as np
-from ml_dtypes import float8_e4m3fn
+from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
-from tmcy.backend.quantized import FP8_BLOCK, Fp8, Fp8Source, Int4, Int4Source, Nibbles, Quantized
+from tmcy.backend.quantized import (
+    FP4_GROUP,
+    FP8_BLOCK,
+    Fp4,
+    Fp4Source,
+    Fp8,
+    Fp8Source,
+    Int4,
+    Int4Source,
+    Nibbles,
+    Quantized,
+    Source,
+)
 
 _E4M3_MAX = 448
 
 
-def dequantize(source: Int4Source | Fp8Source | np.ndarray, out: Quantized) -> np.ndarray:
+def dequantize(source: Source | np.ndarray, out: Quantized) -> np.ndarray:
     """The rows that `source` gives `out`, with the inputs in their natural order."""
     if isinstance(source, Int4Source):
         return _int4_values(source, out.shape[1])
@@ -18,6 +30,12 @@ def dequantize(source: Int4Source | Fp8Source | np.ndarray, out: Quantized) -> n
         rows, columns = np.indices(source.codes.shape, sparse=True)
         scales = source.scales.astype(np.float32)[rows // source.block[0], columns // source.block[1]]
         return source.codes.view(float8_e4m3fn).astype(np.float32) * scales
+    if isinstance(source, Fp4Source):
+        codes = np.stack([source.codes & 15, source.codes >> 4], axis=-1).reshape(*source.exponents.shape, FP4_GROUP)
+        exponents = source.exponents.astype(np.int32)[..., None] - 127
+        return np.ldexp(codes.view(float4_e2m1fn).astype(np.float32), exponents).reshape(len(codes), -1)
+    if isinstance(out.format, Fp4):
+        return _round_to_fp4(source)
     if isinstance(out.format, Int4):
         return _round_to_int4(source, out.format, scale_dtype=out.arrays[1].dtype)
     return _round_to_fp8(source, out.format)
@@ -65,6 +83,13 @@ def _round_to_int4(matrix: np.ndarray, format: Int4, scale_dtype: np.dtype) -> n
     scale[scale == 0] = 1
     zero = np.rint(-low / scale).clip(0, 15)
     return _untiled(((np.rint(groups / scale) + zero).clip(0, 15) - zero) * scale, matrix.shape)
+
+
+def _round_to_fp4(matrix: np.ndarray) -> np.ndarray:
+    groups = _tiles(matrix, 1, FP4_GROUP)
+    largest = np.maximum(np.abs(groups).max(axis=3, keepdims=True), np.float32(2**-22))
+    scale = np.ldexp(np.float32(1), np.frexp(largest)[1] - 3)
+    return _untiled((groups / scale).clip(-6, 6).astype(float4_e2m1fn).astype(np.float32) * scale, matrix.shape)
 
 
 def _round_to_fp8(matrix: np.ndarray, format: Fp8) -> np.ndarray:

@@ -7,7 +7,10 @@ import re
 from tmcy.checkpoint.fields import Fields
 from tmcy.models.families import (
     deepseek_v3,
+    gemma3,
+    gemma4,
     glm4_moe,
+    gpt_oss,
     granite,
     internlm,
     llama,
@@ -43,6 +46,12 @@ FAMILIES = (
     glm4_moe.glm4_moe,
     deepseek_v3.deepseek_v3,
     deepseek_v3.glm4_moe_lite,
+    gemma3.gemma3_text,
+    gemma3.gemma3,
+    gemma4.gemma4_text,
+    gemma4.gemma4,
+    gemma4.gemma4_unified,
+    gpt_oss.gpt_oss,
 )
 
 

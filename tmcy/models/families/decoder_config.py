@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +75,12 @@ class DecoderConfig(Fields):
         """Take these values for the fields that are absent. A null that the config spells out stays null."""
         self._sources.insert(0, Fields(values, self.origin))
         self.values = {**values, **self.values}
+
+    def changed(self, values: Mapping[str, Any]) -> DecoderConfig:
+        """The config as a layer with some fields of its own sees it."""
+        layer = copy(self)
+        layer.values = {**self.values, **values}
+        return layer
 
     def refuse_unread_features(self) -> None:
         """After the family has read what it implements."""
@@ -192,6 +199,18 @@ class DecoderConfig(Fields):
 
     def pre_norms(self, mixer: str = "input_layernorm", ffn: str = "post_attention_layernorm") -> Norms:
         return Norms(before_mixer=RMSNorm(mixer, self.eps), before_ffn=RMSNorm(ffn, self.eps))
+
+    def four_norms(self, *, centred: bool, post_eps: float | None = None) -> Norms:
+        """A norm before and after each block."""
+        return Norms(
+            before_mixer=RMSNorm("input_layernorm", self.eps, centred),
+            after_mixer=RMSNorm("post_attention_layernorm", post_eps or self.eps, centred),
+            before_ffn=RMSNorm("pre_feedforward_layernorm", self.eps, centred),
+            after_ffn=RMSNorm("post_feedforward_layernorm", post_eps or self.eps, centred),
+        )
+
+    def logit_cap(self) -> float:
+        return self.positive("final_logit_softcapping") if self.get("final_logit_softcapping") else 0.0
 
     def model(
         self,

@@ -8,9 +8,8 @@ from tmcy.core.checks import show
 from tmcy.models.families.decoder_config import DecoderConfig
 from tmcy.models.families.family import family
 from tmcy.models.layers.attention import QkNorm
-from tmcy.models.layers.norm import RMSNorm
 from tmcy.models.names import ModuleNames
-from tmcy.models.spec import LayerSpec, ModelSpec, Norms
+from tmcy.models.spec import LayerSpec, ModelSpec
 
 _DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -40,21 +39,12 @@ def muse_glimmer(config: DecoderConfig) -> ModelSpec:
         gate="gate_proj",
         **config.biases("attention_bias", "attention_bias"),
     )
-    ffn, eps, post_eps = (
-        config.dense(activation="hidden_activation"),
-        config.eps,
-        config.positive("post_norm_eps", 1e-8),
-    )
-    norms = Norms(
-        before_mixer=RMSNorm("input_layernorm", eps, centred=True),
-        after_mixer=RMSNorm("post_attention_layernorm", post_eps, centred=True),
-        before_ffn=RMSNorm("pre_feedforward_layernorm", eps, centred=True),
-        after_ffn=RMSNorm("post_feedforward_layernorm", post_eps, centred=True),
-    )
+    ffn = config.dense(activation="hidden_activation")
+    norms = config.four_norms(centred=True, post_eps=config.positive("post_norm_eps", 1e-8))
     layers = [
         LayerSpec(replace(attention, window=window, rope=attention.rope if turns else None), ffn, norms)
         for turns, window in zip(thetas, config.windows(config.window(), is_local), strict=True)
     ]
     scale, cap = config.positive("output_multiplier", 26**-0.5), config.positive("final_logit_softcapping", 20.0)
     names = ModuleNames("model.language_model", skipped=_VISION)
-    return config.model(layers, names=names, embedding={"norm_eps": eps}, head={"scale": scale, "cap": cap})
+    return config.model(layers, names=names, embedding={"norm_eps": config.eps}, head={"scale": scale, "cap": cap})

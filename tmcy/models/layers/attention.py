@@ -22,11 +22,15 @@ class QkNorm:
     Attributes:
         weighted: False if the norms have no weights, and so no modules.
         all_heads: one norm spans all of a token's queries and one all its keys. Otherwise each head has its own.
+        centred: the heads' norms multiply by 1 + weight.
+        values: each value head is normed too, without a weight.
     """
 
     eps: float
     weighted: bool = True
     all_heads: bool = False
+    centred: bool = False
+    values: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,10 @@ class Attention:
         window: a token sees this many positions, its own included; 0 for all of them.
         scale: multiplies q·k. By default 1 / √head_dim.
         query_growth: (β, n), to multiply a query by 1 + β ln(1 + ⌊position / n⌋).
-        qkv: the three modules, or one that holds all queries, then all keys, then all values.
+        sinks: each head's softmax has one more logit, from the tensor `sinks`.
+        cache_of: the earlier layer whose keys and values this one reads. It then projects only queries.
+        qkv: the three modules; or two, if the keys before their norm and RoPE are the values; or one that holds
+            all queries, then all keys, then all values.
         interleaved: the one module holds, for each KV head in turn, its queries, its key and its value.
         gate: a module without a bias, whose sigmoid multiplies the heads' outputs.
     """
@@ -51,6 +58,8 @@ class Attention:
     scale: float | None = None
     query_growth: tuple[float, int] = (0.0, 1)
     qk_norm: QkNorm | None = None
+    sinks: bool = False
+    cache_of: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     module: str = "self_attn"
@@ -62,10 +71,9 @@ class Attention:
     def build(self, weights: WeightBuilder, layer: str) -> AttentionBlock:
         parent, hidden, size = f"{layer}.{self.module}", weights.hidden, self.head_dim
         queries, keys = share_heads(self.heads, self.kv_heads, weights.rank, weights.ranks)
-        layout = QkvLayout.INTERLEAVED if self.interleaved else QkvLayout.QKV_GATES if self.gate else QkvLayout.QKV
         rotary_dim = 2 * len(self.rope.frequencies) if self.rope else 0
         shape = AttentionShape(
-            weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, layout, *self.query_growth
+            weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, self._layout, *self.query_growth
         )
 
         parts = [
@@ -77,30 +85,43 @@ class Attention:
         output = Part(f"{parent}.{self.output}", (hidden.size, self.heads * size), hidden, queries.times(size))
         if keys.size == 1:
             _check_padding(weights, output)
+        sinks = weights.vector(f"{parent}.sinks", self.heads, queries) if self.sinks else None
         scale = size**-0.5 if self.scale is None else self.scale
         return AttentionBlock(
             qkv=qkv,
             projection_norms=projection_norms,
-            params=AttentionParams(scale, self.window, head_norms),
+            params=AttentionParams(scale, self.window, head_norms, sinks),
             output=weights.linear([output], bias=self.output_bias, summed=True),
             ops=weights.attention_ops(shape),
             rope=weights.rope(self.rope, shape) if self.rope else None,
-            cache=weights.cache(shape, self.window),
+            cache=weights.cache(layer, shape, self.window)
+            if self.cache_of is None
+            else weights.cache_of(self.cache_of),
             projected=weights.scratch("qkv", shape.qkv_width),
             squares=weights.scratch("qk_squares", 2 if projection_norms else 0, float32=True),
             context=weights.scratch("context", queries.size * size),
         )
 
+    @property
+    def _layout(self) -> QkvLayout:
+        if self.cache_of is not None:
+            return QkvLayout.Q
+        if len(self.qkv) == 2:
+            return QkvLayout.QK
+        return QkvLayout.INTERLEAVED if self.interleaved else QkvLayout.QKV_GATES if self.gate else QkvLayout.QKV
+
     def _projections(self, queries: Share, keys: Share) -> list[tuple[str, int, Share]]:
         """The rows of the fused matrix, in heads: a module, how many it has, and this rank's share of them."""
         heads, kv_heads = self.heads, self.kv_heads
-        if self.interleaved:
+        if self.cache_of is not None:
+            runs = [(self.qkv[0], heads, queries)]
+        elif self.interleaved:
             runs = [(self.qkv[0], heads + 2 * kv_heads, own) for own in _interleaved(queries, keys, heads // kv_heads)]
         elif len(self.qkv) == 1:
             shares = queries, keys.shifted(heads), keys.shifted(heads + kv_heads)
             runs = [(self.qkv[0], heads + 2 * kv_heads, own) for own in shares]
         else:
-            runs = list(zip(self.qkv, (heads, kv_heads, kv_heads), (queries, keys, keys), strict=True))
+            runs = list(zip(self.qkv, (heads, kv_heads, kv_heads), (queries, keys, keys), strict=False))
         return [*runs, (self.gate, heads, queries)] if self.gate else runs
 
     def _head_norms(self, weights: WeightBuilder, parent: str) -> HeadNorms | None:
@@ -109,8 +130,9 @@ class Attention:
             return None
         if not norm.weighted:
             return HeadNorms(norm.eps)
-        q, k = (weights.vector(f"{parent}.{name}_norm.weight", self.head_dim, mean=1.0) for name in "qk")
-        return HeadNorms(norm.eps, q, k)
+        mean, names = 0.0 if norm.centred else 1.0, "qk" if self.cache_of is None else "q"
+        gammas = {name: weights.vector(f"{parent}.{name}_norm.weight", self.head_dim, mean=mean) for name in names}
+        return HeadNorms(norm.eps, gammas["q"], gammas.get("k"), norm.centred, norm.values)
 
     def _projection_norms(self, weights: WeightBuilder, parent: str) -> ProjectionNorms | None:
         """A KV head that several ranks hold is in the sum of squares once for each. All are held equally often."""
@@ -142,10 +164,10 @@ class AttentionBlock:
     context: Scratch
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
-        attention, cache, context = step.attention_ops[self.ops], step.caches[self.cache], step[self.context]
-        qkv = step.ops.project(x, self.qkv, Store(step[self.projected]))
+        attention, cache, context = step.attention_ops[self.ops], step.caches[self.cache], step.buffers[self.context]
+        qkv = step.ops.project(x, self.qkv, Store(step.buffers[self.projected]))
         if self.projection_norms:
-            attention.sum_squares(qkv, out=(squares := step[self.squares]))
+            attention.sum_squares(qkv, out=(squares := step.buffers[self.squares]))
             if step.collectives:
                 step.collectives.all_reduce(squares)
             attention.normalize_projections(qkv, squares, self.projection_norms)

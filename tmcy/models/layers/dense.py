@@ -56,7 +56,7 @@ class DenseBlock:
     scratch: Scratch
 
     def gated(self, x: Operand, step: Step) -> Operand:
-        return step.ops.project(x, self.gate_up, Gate(self.activation, step[self.scratch]))
+        return step.ops.project(x, self.gate_up, Gate(self.activation, step.buffers[self.scratch]))
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         return step.summed(step.ops.project, self.gated(x, step), self.down, epilogue=epilogue)

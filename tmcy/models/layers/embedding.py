@@ -18,12 +18,14 @@ class Embedding:
     """A table of `vocab` rows, of which each rank holds a run.
 
     Attributes:
+        table_scale: multiplies rows from the table. It is first rounded to their dtype, as transformers rounds it.
         norm_eps: if given, rows from the table get an RMS norm without a weight.
         stream_scale: multiplies every row that enters the stream, the caller's input embeddings too.
     """
 
     vocab: int
     hidden: int
+    table_scale: float = 1.0
     norm_eps: float | None = None
     stream_scale: float = 1.0
 
@@ -54,6 +56,8 @@ class EmbeddingBlock:
         """One rank has each token's row and the others write zeros, so a sum over the ranks gives them all."""
         spec, table = self.spec, self.table
         ops.embed(plan, history, table, out=out, first_id=self.first_id)
+        if spec.table_scale != 1:
+            ops.scale(out, float(table.dtype.type(spec.table_scale)))
         if spec.norm_eps is not None:
             ops.normalize(out, Norm(None, spec.norm_eps), out=out)
         for tokens, rows in input_embeddings:

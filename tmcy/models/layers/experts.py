@@ -4,23 +4,30 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tmcy.backend.model_ops import Epilogue, ExpertWeights, Linear, Operand, Routing, Store
+from tmcy.backend.model_ops import Epilogue, ExpertWeights, Linear, Norm, Normed, Operand, Routing, Store
 from tmcy.backend.rounding import round_up
+from tmcy.checkpoint.formats import Mxfp4
 from tmcy.checkpoint.tensors import Part, Share
 from tmcy.models.layers.dense import Dense, DenseBlock
+from tmcy.models.layers.norm import RMSNorm
 from tmcy.models.step import Scratch, Step
 from tmcy.models.weights.builder import WeightBuilder
+from tmcy.models.weights.stacks import Stack
 
 
 @dataclass(frozen=True)
 class Experts:
     """Each token takes a weighted sum of a few gated FFNs. Every rank holds a run of the columns of every expert.
 
-    Module names are within `module`.
+    Module names are within `module`, or within the layer if that is empty.
 
     Attributes:
-        expert: the shape and the names of one expert. Expert i is the module `expert.module`.i.
+        expert: the shape and the names of one expert. Expert i is the module `expert.module`.i. Files and updates
+            may instead stack all experts in the tensors gate_up_proj and down_proj of `expert.module`.
+        interleaved: stacked gates and ups alternate, and stacked 16-bit matrices are [inputs, outputs].
+        router_norm: the router reads this norm of the residual stream, and not the experts' input.
         selection_bias: the tensor that is added to the router's scores when it chooses, if there is one.
+        expert_scales: the tensor that multiplies each expert's weight, if there is one.
         shared: an FFN that every token takes as well.
         shared_gate: the module whose sigmoid weighs the shared expert, if there is one.
     """
@@ -28,39 +35,55 @@ class Experts:
     routing: Routing
     expert: Dense
     module: str = "mlp"
+    interleaved: bool = False
     router: str = "gate"
+    router_bias: bool = False
+    router_norm: RMSNorm | None = None
     selection_bias: str | None = None
+    expert_scales: str | None = None
     shared: Dense | None = None
     shared_gate: str | None = None
 
     def build(self, weights: WeightBuilder, layer: str) -> ExpertsBlock:
-        parent, expert, count, hidden = f"{layer}.{self.module}", self.expert, self.routing.experts, weights.hidden
+        parent = f"{layer}.{self.module}" if self.module else layer
+        expert, count, hidden = self.expert, self.routing.experts, weights.hidden
         shared = self.shared.build(weights, parent) if self.shared else None
         rows = {self.router: count} | ({self.shared_gate: 1} if self.shared_gate else {})
         router = weights.linear(
             [Part(f"{parent}.{name}", (n, hidden.size), Share.whole(n), hidden) for name, n in rows.items()],
+            bias=self.router_bias,
             quantize=False,
         )
-        bias = weights.vector(f"{parent}.{self.selection_bias}", count, float32=True) if self.selection_bias else None
-
-        stack = f"{parent}.{expert.module}"
-        modules = [f"{stack}.{i}" for i in range(count)]
-        weights.stacks[f"{stack}.gate_up_proj"] = [
-            [f"{ffn}.{name}.weight" for name in expert.gate_up] for ffn in modules
-        ]
-        weights.stacks[f"{stack}.down_proj"] = [[f"{ffn}.{expert.down}.weight"] for ffn in modules]
-        gate_up, down = weights.experts(*expert.parts(weights, modules), self.routing, expert.activation)
+        bias, scales = (
+            weights.vector(f"{parent}.{name}", count, mean=mean, float32=True) if name else None
+            for name, mean in [(self.selection_bias, 0.0), (self.expert_scales, 1.0)]
+        )
+        modules = [f"{parent}.{expert.module}.{i}" for i in range(count)]
+        self._declare_stacks(weights, f"{parent}.{expert.module}", modules)
+        linears = weights.experts(*expert.parts(weights, modules), self.routing, expert.activation, bias=expert.bias)
         return ExpertsBlock(
+            router_norm=self.router_norm.build(weights, parent) if self.router_norm else None,
             router=router,
-            experts=ExpertWeights(self.routing, gate_up, down, expert.activation, bias, bool(self.shared_gate)),
+            experts=ExpertWeights(self.routing, *linears, expert.activation, bias, scales, bool(self.shared_gate)),
             shared=shared,
             logits=weights.scratch("router_logits", round_up(count + 1, 8), float32=True),
             shared_output=weights.scratch("shared_expert", hidden.size if shared else 0),
         )
 
+    def _declare_stacks(self, weights: WeightBuilder, parent: str, modules: list[str]) -> None:
+        suffixes = {"": "weight"} | ({"_bias": "bias"} if self.expert.bias else {})
+        if isinstance(weights.encoding(f"{modules[0]}.{self.expert.down}"), Mxfp4):
+            suffixes |= {"_blocks": "blocks", "_scales": "scales"}
+        for stack, projections in ("gate_up_proj", self.expert.gate_up), ("down_proj", (self.expert.down,)):
+            for suffix, tensor in suffixes.items():
+                names = [[f"{module}.{projection}.{tensor}" for projection in projections] for module in modules]
+                transposed = self.interleaved and tensor == "weight"
+                weights.stacks[f"{parent}.{stack}{suffix}"] = Stack(names, self.interleaved, transposed)
+
 
 @dataclass(frozen=True)
 class ExpertsBlock:
+    router_norm: Norm | None
     router: Linear
     experts: ExpertWeights
     shared: DenseBlock | None
@@ -70,6 +93,7 @@ class ExpertsBlock:
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         ops, shared = step.ops, None
         if self.shared:
-            shared = ops.project(self.shared.gated(x, step), self.shared.down, Store(step[self.shared_output]))
-        logits = ops.project(x, self.router, Store(step[self.logits]))
+            shared = ops.project(self.shared.gated(x, step), self.shared.down, Store(step.buffers[self.shared_output]))
+        routed = Normed(step.residual, self.router_norm) if self.router_norm else x
+        logits = ops.project(routed, self.router, Store(step.buffers[self.logits]))
         return step.summed(ops.mix_experts, x, logits, self.experts, shared, step.plans[0], epilogue=epilogue)

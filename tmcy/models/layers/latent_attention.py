@@ -81,7 +81,7 @@ class LatentAttention:
             output=weights.linear([output], bias=self.bias, summed=True),
             ops=weights.attention_ops(shape),
             rope=weights.rope(self.rope, shape),
-            cache=weights.cache(shape, 0),
+            cache=weights.cache(layer, shape, 0),
             query_latents=weights.scratch("query_latents", rank or 0),
             queries=weights.scratch("qkv", own.size * self.head_dim),
             latents=weights.scratch("latents", shape.cell_dim),
@@ -110,14 +110,14 @@ class LatentAttentionBlock:
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         attention, project = cast(LatentOps, step.attention_ops[self.ops]), step.ops.project
-        cache, context = step.caches[self.cache], step[self.context]
-        latents = project(x, self.latent, Store(step[self.latents]))
+        cache, context = step.caches[self.cache], step.buffers[self.context]
+        latents = project(x, self.latent, Store(step.buffers[self.latents]))
         if self.query_latent:
             linear, norm = self.query_latent
-            x = Normed(project(x, linear, Store(step[self.query_latents])), norm)
-        queries = project(x, self.query, Store(step[self.queries]))
+            x = Normed(project(x, linear, Store(step.buffers[self.query_latents])), norm)
+        queries = project(x, self.query, Store(step.buffers[self.queries]))
         rotary, plan = step.rotary[self.rope], step.plans[cache.group]
         attention.attend(
-            queries, latents, self.params, rotary, cache.blocks, plan, scratch=step[self.absorbed], out=context
+            queries, latents, self.params, rotary, cache.blocks, plan, scratch=step.buffers[self.absorbed], out=context
         )
         return step.summed(project, context, self.output, epilogue=epilogue)

@@ -15,7 +15,8 @@ class RMSNorm:
     module: str
     eps: float
     centred: bool = False
+    tensor: str = "weight"
 
     def build(self, weights: WeightBuilder, parent: str) -> Norm:
-        name, mean = f"{parent}.{self.module}.weight", 0.0 if self.centred else 1.0
+        name, mean = f"{parent}.{self.module}.{self.tensor}", 0.0 if self.centred else 1.0
         return Norm(weights.vector(name, weights.hidden.size, mean=mean), self.eps, self.centred)

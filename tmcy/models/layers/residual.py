@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Operand
 from tmcy.models.step import Step
 
@@ -18,13 +19,16 @@ class Block(Protocol):
 
 @dataclass(frozen=True)
 class Branch:
-    """Half a layer: x += scale × post_norm(block(pre_norm(x)))."""
+    """A block in its place: x = stream_scale × (x + scale × post_norm(block(pre_norm(x))))."""
 
     pre_norm: Norm | None
     block: Block
     post_norm: Norm | None
     scale: float
+    stream_scale: Array | None = None
 
     def forward(self, x: Operand, step: Step, norm: Norm | None) -> Operand:
         """Take the stream under `pre_norm`, and return the new stream under `norm`."""
-        return self.block.forward(x, step, AddResidual(step.residual, norm, self.post_norm, self.scale))
+        return self.block.forward(
+            x, step, AddResidual(step.residual, norm, self.post_norm, self.scale, self.stream_scale)
+        )

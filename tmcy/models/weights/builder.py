@@ -22,6 +22,7 @@ from tmcy.models.names import ModuleNames
 from tmcy.models.rope import RopeConfig
 from tmcy.models.step import Scratch
 from tmcy.models.weights.sharding import share
+from tmcy.models.weights.stacks import Stack
 
 T = TypeVar("T")
 PagedShape = AttentionShape | LatentShape
@@ -47,8 +48,7 @@ class WeightBuilder:
         plain, packed: the arrays and the quantised matrices that a checkpoint fills.
         constants: float32 arrays that the config determines, each with its values.
         aliases: other names of a tensor, such as a tied head's.
-        stacks: tensors [experts, rows, columns] that may stand in for several. For each expert, the tensors that
-            divide its rows.
+        stacks: tensors that may stand in for those of all of a layer's experts.
         attention_shapes, ropes, caches: what a `Step` must hold, in the order of the indices that blocks got.
     """
 
@@ -69,12 +69,13 @@ class WeightBuilder:
         self.packed: list[PackedMatrix] = []
         self.constants: list[tuple[Array, np.ndarray]] = []
         self.aliases: dict[str, str] = {}
-        self.stacks: dict[str, list[list[str]]] = {}
         self.attention_shapes: list[PagedShape] = []
         self.ropes: list[tuple[Rope, PagedShape]] = []
         self.caches: list[tuple[PagedShape, int]] = []
+        self.stacks: dict[str, Stack] = {}
         self.scratches: set[Scratch] = set()
         self._rope_configs: list[RopeConfig] = []
+        self._cache_indices: dict[str, int] = {}
         self._matrices: set[MatrixShape] = set()
         self._mixtures: set[MixtureShape] = set()
         self._active_weights = 0
@@ -135,14 +136,16 @@ class WeightBuilder:
         return Linear(tied if f"{part.module}.weight" in self.aliases else self._plain([_weight(part)]))
 
     def experts(
-        self, gate_up: Sequence[Part], down: Sequence[Part], routing: Routing, activation: Activation
+        self, gate_up: Sequence[Part], down: Sequence[Part], routing: Routing, activation: Activation, *, bias: bool
     ) -> tuple[Linear, Linear]:
         """The two projections of `ExpertWeights`."""
         (first, first_shape), (second, second_shape) = self._matrix(gate_up), self._matrix(down)
         width = second_shape.inputs
         self._mixtures.add(MixtureShape(routing, width, first_shape.format, second_shape.format, activation))
         self._active_weights += 3 * width * self.hidden.size * routing.top_k
-        return Linear(first), Linear(second)
+        if not bias:
+            return Linear(first), Linear(second)
+        return Linear(first, self._bias(gate_up, silent=False)), Linear(second, self._bias(down, silent=self.rank > 0))
 
     def specs(self) -> dict[str, TensorSpec]:
         """Every tensor that the checkpoint must hold, but for the group indices of reordered matrices."""
@@ -170,9 +173,14 @@ class WeightBuilder:
             self.ropes.append((rope, shape))
         return index
 
-    def cache(self, shape: PagedShape, window: int) -> int:
+    def cache(self, layer: str, shape: PagedShape, window: int) -> int:
+        self._cache_indices[layer] = len(self.caches)
         self.caches.append((shape, window))
-        return len(self.caches) - 1
+        return self._cache_indices[layer]
+
+    def cache_of(self, layer: int) -> int:
+        """The cache that an earlier layer declared."""
+        return self._cache_indices[f"{self._names.layer}.{layer}"]
 
     def gemm_shapes(self, layers: int, vocab: int) -> GemmShapes:
         matrices, mixtures = frozenset(self._matrices), frozenset(self._mixtures)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ml_dtypes import float8_e4m3fn
@@ -15,7 +13,7 @@ from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
 from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import DTYPES, FLOAT_DTYPES, StoredTensor, stored_tensors
-from tmcy.checkpoint.filling import on_host, same_values
+from tmcy.checkpoint.filling import Origin, on_host, same_values
 from tmcy.checkpoint.tensors import INPUTS, OUTPUTS, TensorSpec
 from tmcy.core.checks import known_keys
 from tmcy.models.config import ModelConfig
@@ -52,13 +50,14 @@ class Inventory:
                 spec = TensorSpec.of(f"{module}.{suffix}", matrix, INPUTS, dtype=np.int32)
                 (self.specs if config.reordered else self._optional)[spec.name] = spec
 
-    def find(self, directory: Path) -> dict[str, StoredTensor]:
-        """Each tensor's place in the files. Raises CheckpointError."""
-        stored: dict[str, StoredTensor] = {}
+    def find(self, directory: Path) -> dict[str, Origin]:
+        """Each tensor's place in the files, or a view of it there. Raises CheckpointError."""
+        stored: dict[str, tuple[Array, StoredTensor]] = {}  # with the file's tensor that it is, or is a part of
         for given, whole in stored_tensors(directory).items():
-            for name, tensor in self._published(given, whole, _stored_rows):
-                if stored.setdefault(name, tensor) is not tensor:
+            for name, tensor in self._published(given, whole):
+                if name in stored:
                     raise CheckpointError(f"{directory} holds {name} twice, once as {given}")
+                stored[name] = tensor, whole
         for alias, name in self.aliases.items():
             if alias in stored:
                 stored.setdefault(name, stored.pop(alias))
@@ -69,13 +68,14 @@ class Inventory:
         for name, spec in (self.specs | self._optional).items():
             if name not in stored:
                 continue
-            tensor = found[name] = stored.pop(name)
+            tensor, whole = stored.pop(name)
             formats = list(FLOAT_DTYPES) if spec.dtype is None else [key for key in DTYPES if DTYPES[key] == spec.dtype]
+            if whole.format not in formats:
+                raise CheckpointError(f"{name} in {whole.path} is {whole.format}, not {listing(formats)}")
             if not spec.fits(tensor.shape):
-                raise CheckpointError(f"{name} in {tensor.path} has shape {tensor.shape}; the config says {spec.shape}")
-            if tensor.format not in formats:
-                raise CheckpointError(f"{name} in {tensor.path} is {tensor.format}, not {listing(formats)}")
-        self._refuse_spares(directory, {name: tensor for name, tensor in stored.items() if not _is_inert(name, tensor)})
+                raise CheckpointError(f"{name} in {whole.path} has shape {tensor.shape}; the config says {spec.shape}")
+            found[name] = tensor
+        self._refuse_spares(directory, [name for name, (_, whole) in stored.items() if not _is_inert(name, whole)])
         return found
 
     def adopt(self, device: Device, tensors: NamedArrays) -> dict[str, Array]:
@@ -92,7 +92,7 @@ class Inventory:
             except TypeError as error:
                 raise TypeError(f"{given}: {error}") from None
             codes = whole.view(np.uint8) if whole.dtype == float8_e4m3fn else whole
-            for name, array in self._published(given, codes, lambda stack, expert, rows: stack[expert, rows]):
+            for name, array in self._published(given, codes):
                 if name not in known and name.endswith(".bias") and not on_host(device, array).any():
                     continue
                 known_keys("tensor", [name], known)
@@ -122,32 +122,12 @@ class Inventory:
         if spare:
             logger.warning("%s holds tensors that the model does not use: %s", directory, listing(spare))
 
-    def _published(
-        self, given: str, tensor: Any, rows_of: Callable[[Any, int, slice], Any]
-    ) -> Iterator[tuple[str, Any]]:
+    def _published(self, given: str, tensor: StoredTensor | Array) -> Iterable[tuple[str, Array]]:
         """A tensor under its published name. Stacked experts come apart, and what is skipped gives nothing."""
         name = self._names.published(given)
         if name is None:
-            return
-        if name not in self._stacks:
-            yield name, tensor
-            return
-        experts = self._stacks[name]
-        if len(tensor.shape) != 3 or tensor.shape[0] != len(experts) or tensor.shape[1] % len(experts[0]):
-            raise CheckpointError(
-                f"{given} must hold a matrix for each of {len(experts)} experts, not shape {tensor.shape}"
-            )
-        height = tensor.shape[1] // len(experts[0])
-        for expert, names in enumerate(experts):
-            for i, part in enumerate(names):
-                yield part, rows_of(tensor, expert, slice(i * height, (i + 1) * height))
-
-
-def _stored_rows(stack: StoredTensor, expert: int, rows: slice) -> StoredTensor:
-    experts, height, width = stack.shape
-    row_bytes, count = stack.nbytes // (experts * height or 1), rows.stop - rows.start
-    offset = stack.offset + (expert * height + rows.start) * row_bytes
-    return replace(stack, offset=offset, nbytes=count * row_bytes, shape=(count, width))
+            return []
+        return self._stacks[name].split(given, tensor) if name in self._stacks else [(name, tensor)]
 
 
 def _equal(device: Device, first: Array, second: Array) -> bool:

@@ -1,0 +1,53 @@
+"""A dense FFN and a mixture of experts side by side, each with norms of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Normed, Operand, Store
+from tmcy.models.layers.dense import Dense, DenseBlock
+from tmcy.models.layers.experts import Experts, ExpertsBlock
+from tmcy.models.layers.norm import RMSNorm
+from tmcy.models.step import Scratch, Step
+from tmcy.models.weights.builder import WeightBuilder
+
+
+@dataclass(frozen=True)
+class DenseAndExperts:
+    """after_dense(dense(x)) + after_experts(experts(before_experts(the residual stream)))."""
+
+    dense: Dense
+    experts: Experts
+    after_dense: RMSNorm
+    before_experts: RMSNorm
+    after_experts: RMSNorm
+
+    def build(self, weights: WeightBuilder, layer: str) -> DenseAndExpertsBlock:
+        return DenseAndExpertsBlock(
+            dense=self.dense.build(weights, layer),
+            experts=self.experts.build(weights, layer),
+            after_dense=self.after_dense.build(weights, layer),
+            before_experts=self.before_experts.build(weights, layer),
+            after_experts=self.after_experts.build(weights, layer),
+            total=weights.scratch("ffn_total", weights.hidden.size),
+        )
+
+
+@dataclass(frozen=True)
+class DenseAndExpertsBlock:
+    dense: DenseBlock
+    experts: ExpertsBlock
+    after_dense: Norm
+    before_experts: Norm
+    after_experts: Norm
+    total: Scratch
+
+    def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+        assert isinstance(epilogue, AddResidual)
+        total = step.buffers[self.total]
+        self.dense.forward(x, step, Store(total))
+        step.ops.normalize(total, self.after_dense, out=total)
+        self.experts.forward(
+            Normed(step.residual, self.before_experts), step, AddResidual(total, None, self.after_experts)
+        )
+        return step.ops.add_residual(total, epilogue)
