@@ -122,3 +122,9 @@ def test_a_hostile_checkpoint_gets_one_printable_line(tmcy, model, tmp_path, nam
     (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | change))
     status, _, err = tmcy("generate", copy, *model[1:], "hi")
     assert status == 1 and complaint in err and err.removesuffix("\n").isprintable()
+
+
+def test_vllms_spellings_work_outside_the_server_too(tmcy, model):
+    assert (
+        "session_len is 8" in tmcy("generate", *model, "Hello", "--max-model-len", 8, "-tp", 1, "--max-tokens", 1).err
+    )

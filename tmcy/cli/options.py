@@ -47,6 +47,16 @@ _UNLISTED_ENGINE_FLAGS: dict[str, type] = {
     **dict.fromkeys(("model_format", "communicator", "dist_init_addr"), str),
 }
 
+_VLLM_SPELLINGS = {
+    "tp": ("--tensor-parallel-size", "-tp"),
+    "dp": ("--data-parallel-size", "-dp"),
+    "session_len": ("--max-model-len",),
+    "max_batch_size": ("--max-num-seqs",),
+    "max_prefill_token_num": ("--max-num-batched-tokens",),
+    "cache_max_entry_count": ("--gpu-memory-utilization",),
+    "cache_max_bytes": ("--kv-cache-memory-bytes",),
+}
+
 _SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "temperature": (float, "default when sampling: 0.8"),
     "top_k": (int, "default when sampling: 50; 0 keeps every token"),
@@ -175,7 +185,8 @@ def _from_file(path: str | None, build: Callable[[dict[str, Any]], T]) -> T:
 def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]]) -> None:
     for name, (kind, meaning) in flags.items():
         placeholder = {int: "N", float: "X", str: "NAME"}[kind]
-        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=meaning)
+        spellings = ("--" + name.replace("_", "-"), *_VLLM_SPELLINGS.get(name, ()))
+        group.add_argument(*spellings, type=kind, metavar=placeholder, help=meaning)
 
 
 def _indices(text: str) -> list[int]:

@@ -15,17 +15,6 @@ from tmcy.cli.requirements import install_command, missing
 from tmcy.serve.settings import STATUS_LOGGER, ServerSettings
 from tmcy.text.parsing import REASONING_PARSERS, TOOL_CALL_PARSERS
 
-# vLLM's spellings of the engine's flags: what each stands for, and its type.
-_VLLM_FLAGS: dict[tuple[str, ...], tuple[str, type]] = {
-    ("--tensor-parallel-size", "-tp"): ("tp", int),
-    ("--data-parallel-size", "-dp"): ("dp", int),
-    ("--max-model-len",): ("session_len", int),
-    ("--max-num-seqs",): ("max_batch_size", int),
-    ("--max-num-batched-tokens",): ("max_prefill_token_num", int),
-    ("--gpu-memory-utilization",): ("cache_max_entry_count", float),
-    ("--kv-cache-memory-bytes",): ("cache_max_bytes", int),
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_limit(flag: str, name: str, meaning: str) -> None:
@@ -76,9 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("vLLM's spellings")
     unset = argparse.SUPPRESS  # the flag that it stands for has the default
-    for flags, (name, kind) in _VLLM_FLAGS.items():
-        meaning = f"--{name.replace('_', '-')}"
-        group.add_argument(*flags, dest=name, type=kind, default=unset, metavar="NX"[kind is float], help=meaning)
     group.add_argument(
         "--disable-log-stats",
         dest="log_interval",
