@@ -58,6 +58,13 @@ class Answer:
         self._request.cancel()
         self._leave_session()
 
+    @property
+    def is_slow_to_read(self) -> bool:
+        """Whether `read` would build the logprobs of a whole prompt or a whole answer."""
+        asked, output = self._job.config, self._output
+        scores_in_bulk = asked.prompt_logprobs is not None or (asked.logprobs is not None and not self._stream)
+        return scores_in_bulk and output is not None and output.done
+
     def read(self) -> Response | None:
         """What is new, if anything. Without streaming, nothing until the whole answer."""
         output = self._output

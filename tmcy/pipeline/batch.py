@@ -58,7 +58,9 @@ class Batch:
                     await asyncio.to_thread(self._top_up, notify)  # tokenising and compiling would block the loop
                 if not self._unfinished:
                     break
-                if (response := self._read(await news.get())) is not None:
+                item = await news.get()
+                is_slow = isinstance(item, Answer) and item.is_slow_to_read
+                if (response := await asyncio.to_thread(self._read, item) if is_slow else self._read(item)) is not None:
                     yield response
         finally:
             self._abandon()
