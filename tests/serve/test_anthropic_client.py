@@ -63,6 +63,13 @@ def test_each_way_to_stop_has_its_reason(scripted):
     assert (summary(stopped), stopped.stop_sequence) == (([("text", "One two")], "stop_sequence"), " thr")
 
 
+def test_a_call_that_broke_off_is_not_handed_out_to_be_run(scripted):
+    served, numbers = scripted(), " ".join(map(str, range(100, 130)))
+    served.say(f'<tool_call>{{"name": "weather", "arguments": {{"unit": "{numbers}')
+    message = messages_of(served).create(model="tiny", messages=HELLO, tools=TOOLS, max_tokens=300)
+    assert summary(message) == ([("tool_use", {})], "end_turn")
+
+
 def test_a_last_message_of_the_assistants_is_continued(scripted):
     served = scripted()
     served.say("One two three.")

@@ -8,6 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.serve.support import HELLO, UNIT, serving
 from tests.text.families import FAMILIES, calling, tool
+from tmcy import Pipeline
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": UNIT}}, tool("now")]
 WEATHER = ("weather", {"unit": "°F"})
@@ -49,6 +50,14 @@ def test_reasoning_is_never_searched_for_calls_and_stays_in_content_unless_asked
     scripted().say(f"<think>{thought}</think>I will not.")
     assert answer(scripted()) == (None, f"<think>{thought}</think>I will not.", [], "stop")
     assert answer(scripted(reasoning_parser="auto")) == (thought, "I will not.", [], "stop")
+
+
+def test_the_pipelines_parser_stays_when_the_server_names_the_other(scripted):
+    scripted().say("<think>Hm.</think>Hi.")
+    base = scripted().pipe
+    pipe = Pipeline(base.engine, base.tokenizer, base.chat_template, reasoning_parser="auto")
+    with serving(pipe, tool_call_parser="hermes") as served:
+        assert answer(served) == ("Hm.", "Hi.", [], "stop")
 
 
 def test_harmonys_reasoning_is_always_apart(scripted):

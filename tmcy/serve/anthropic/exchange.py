@@ -96,7 +96,7 @@ class MessagesExchange(BlockExchange):
         elif stop_sequence is not None:
             reason = "stop_sequence"
         else:
-            reason = "tool_use" if calls and calls[-1].arguments() is not None else "end_turn"
+            reason = "tool_use" if calls and all(call.arguments() is not None for call in calls) else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop_sequence, "weight_version": last.weight_version}
 
 

@@ -18,7 +18,7 @@ from tmcy.serve.core.log import OperatorLog
 from tmcy.serve.core.metrics import Metrics
 from tmcy.serve.core.wire import Json
 from tmcy.serve.settings import MAX_COUNTED_TOKENS, ServerSettings
-from tmcy.text.parsing import ChatFormat, ToolUse
+from tmcy.text.parsing import ToolUse
 from tmcy.text.tokenizer import PromptTooLong
 
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -61,9 +61,7 @@ class Service:
         self.pipe = pipe
         self.settings = settings
         self.defaults = _OPENAI_DEFAULTS | (_model_defaults(pipe.engine.model_dir) if settings.model_defaults else {})
-        self.chat_format = pipe.chat_format
-        if any(parsers := (settings.tool_call_parser, settings.reasoning_parser)):
-            self.chat_format = ChatFormat(pipe.chat_template, pipe.tokenizer, pipe.engine.eos_ids, *parsers)
+        self.chat_format = pipe.chat_format.with_parsers(settings.tool_call_parser, settings.reasoning_parser)
         self.admission = Admission(settings)
         self.metrics = Metrics(pipe.engine)
         self.log = OperatorLog(self.metrics, self.admission, settings.log_interval)

@@ -70,11 +70,17 @@ class ChatFormat:
         checks.choice("tool_call_parser", tool_call_parser, (None, *TOOL_CALL_PARSERS))
         checks.choice("reasoning_parser", reasoning_parser, (None, *REASONING_PARSERS))
         self._template, self._tokenizer, self._eos_ids = template, tokenizer, frozenset(eos_ids)
+        self._given = tool_call_parser, reasoning_parser
         self._asks_to_split = reasoning_parser is not None
         self._named_calls = _named(TOOL_CALL_PARSERS, tool_call_parser)
         self._named_reasoning = _named(REASONING_PARSERS, reasoning_parser)
         if self._named_reasoning and REASONING_FORMATS[self._named_reasoning].channels:
             self._named_calls = self._named_calls or self._named_reasoning
+
+    def with_parsers(self, tool_call_parser: str | None, reasoning_parser: str | None) -> ChatFormat:
+        """The same model's format, with each parser that is not None in place of this one's."""
+        names = tool_call_parser or self._given[0], reasoning_parser or self._given[1]
+        return self if names == self._given else ChatFormat(self._template, self._tokenizer, [*self._eos_ids], *names)
 
     @property
     def tool_call_parser(self) -> str | None:
