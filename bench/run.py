@@ -5,6 +5,7 @@ python -m bench.run llama-3.2-1b --jobs single batch32 --runs 1
 python -m bench.run Qwen/Qwen3-0.6B --transformers   # your own model, beside transformers
 python -m bench.run llama-3.1-8b-awq llama-3.1-8b-fp8 qwen3-30b-a3b-12l
 python -m bench.run qwen3-0.6b --jobs mixed --engine '{"quant_policy": 8}'   # saved as qwen3-0.6b+kv8
+python -m bench.run llama-3.1-8b+eagle3   # speculation, with forced acceptance
 
 The peers' times, the targets and the roofline are for one H100 80GB HBM3, whatever runs this.
 """
@@ -66,6 +67,9 @@ def measure(model: Model, jobs: dict[str, Workload], arguments: argparse.Namespa
             print(_line(model.name, name, [f"skipped: it needs a context of {needed}, and the model has {context}"]))
             del jobs[name]
     cells = {name: _references(model.name, name, job, config) for name, job in jobs.items()}
+    if model.forced_acceptance is not None:
+        print(f"{model.name}: acceptance is forced to {model.forced_acceptance} drafts a step")
+        cells = {name: cell | {"forced_acceptance": model.forced_acceptance} for name, cell in cells.items()}
     if arguments.transformers:
         for name, seconds in _time_transformers(model, jobs, config).items():
             cells[name]["transformers"] = round(seconds, 5)

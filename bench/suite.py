@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bench.forced_acceptance import force_acceptance
 from tmcy import TurboMind
 from tmcy.benchmark.workloads import STANDARD_WORKLOADS
 from tmcy.checkpoint import locate
@@ -36,9 +37,13 @@ class Model:
     name: str
     directory: Path
     settings: dict[str, Any]
+    forced_acceptance: int | None = None
 
     def open(self, **changes: Any) -> TurboMind:
-        return TurboMind.from_pretrained(self.directory, self.settings | changes)
+        engine = TurboMind.from_pretrained(self.directory, self.settings | changes)
+        if self.forced_acceptance is not None:
+            force_acceptance(engine, self.forced_acceptance)
+        return engine
 
 
 def recorded(name: str) -> dict[str, Any]:
@@ -60,15 +65,32 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 @contextmanager
 def prepared(name: str, arguments: argparse.Namespace) -> Iterator[Model]:
-    """One of `SHAPES` with random weights; any other name is a directory or a hub id."""
+    """One of `SHAPES` with random weights; any other name is a directory or a hub id.
+
+    SHAPE+eagle3 has the drafter SHAPE-eagle3 make four drafts a step, and acceptance is forced to two of them.
+    """
     settings = SETTINGS | {"device": arguments.device} | arguments.engine
-    variant = _variant(settings)
+    forced = 2 if name.endswith("+eagle3") and name.replace("+", "-") in SHAPES else None
+    if forced:
+        name = name.removesuffix("+eagle3")
+        drafter: dict[str, Any] = {
+            "method": "eagle3",
+            "model": f"{name}-eagle3",
+            "num_speculative_tokens": 4,
+            "adaptive": False,
+        }
+        settings["speculative_config"] = drafter
+    variant = _variant(settings) + ("-unforced" if "eagle3" in _variant(settings) and not forced else "")
     if name not in SHAPES:
         yield Model(Path(name).name + variant, locate(name), settings)
         return
     with TemporaryDirectory(prefix="tmcy-bench-") as directory:
         shutil.copy(SHAPES[name], Path(directory, "config.json"))
-        yield Model(name + variant, Path(directory), settings | {"load_format": "random"})
+        if (drafter := settings.get("speculative_config") or {}).get("model") in SHAPES:
+            (folder := Path(directory, "drafter")).mkdir()
+            shutil.copy(SHAPES[drafter["model"]], folder / "config.json")
+            settings["speculative_config"] = drafter | {"model": str(folder)}
+        yield Model(name + variant, Path(directory), settings | {"load_format": "random"}, forced)
 
 
 def _variant(settings: dict[str, Any]) -> str:

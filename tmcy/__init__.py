@@ -5,6 +5,7 @@ from tmcy.core.batch_op import BatchOp
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.session_param import SessionParam
+from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.core.status import Status
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.frontend.metrics import ScheduleMetrics
@@ -34,6 +35,7 @@ __all__ = [
     "ScheduleMetrics",
     "Session",
     "SessionParam",
+    "SpeculativeConfig",
     "Status",
     "TensorMap",
     "Tokenizer",

@@ -2,9 +2,17 @@
 
 from enum import IntEnum
 
-from tmcy import GenerationConfig, RequestMetrics, Response, ScheduleMetrics, TurbomindEngineConfig
+from tmcy import GenerationConfig, RequestMetrics, Response, ScheduleMetrics, SpeculativeConfig, TurbomindEngineConfig
 
-__all__ = ["GenerationConfig", "QuantPolicy", "RequestMetrics", "Response", "ScheduleMetrics", "TurbomindEngineConfig"]
+__all__ = [
+    "GenerationConfig",
+    "QuantPolicy",
+    "RequestMetrics",
+    "Response",
+    "ScheduleMetrics",
+    "SpeculativeConfig",
+    "TurbomindEngineConfig",
+]
 
 
 class QuantPolicy(IntEnum):

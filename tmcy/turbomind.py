@@ -24,7 +24,7 @@ from tmcy.engine.frontend.model_request import ModelRequest
 from tmcy.engine.ranks.node import Node
 from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.limits import default_batch_size
-from tmcy.engine.worker.weight_store import WeightStore, model_config
+from tmcy.engine.worker.weight_store import WeightStore, drafter_checkpoint, model_config
 from tmcy.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
@@ -65,6 +65,7 @@ class TurboMind:
         reads_weights = given.load_format != "random" and not given.empty_init
         self.model_dir = locate(model_dir, given.revision, given.download_dir, weights=reads_weights)
         self.model_config = model_config(self.model_dir, given)
+        self._drafter = drafter_checkpoint(given, self.model_dir, self.model_config)
         devices = _open_devices(given)
         self.device = devices[0]
         self.config = replace(
@@ -112,7 +113,9 @@ class TurboMind:
             if rank.store is not None:
                 raise RuntimeError("create_weights has already been called")
             config = self.config
-            rank.store = WeightStore(self.model_dir, self.model_config, rank.device, config, rank.position, config.tp)
+            rank.store = WeightStore(
+                self.model_dir, self.model_config, rank.device, config, rank.position, config.tp, self._drafter
+            )
 
     def get_weights(self, index: int) -> TensorMap:
         """A rank's real storage, by Hugging Face name. Edit it with no request running, then call `process_weights`."""

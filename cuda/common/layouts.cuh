@@ -10,7 +10,7 @@ constexpr int MAX_PREFIX_TOKENS = 4096;
 constexpr int PADDING = -1;
 
 struct Row {
-    int slot, token, count, position, follows, rope_length, sample, samples, logprobs_at, first_item, items;
+    int slot, token, count, position, follows, rope_length, sample, samples, logprobs_at, table, first_item, items;
 };
 
 struct Token {

@@ -116,7 +116,7 @@ extern "C" __global__ void commit(const __grid_constant__ CommitArgs args) {
         if (threadIdx.x == 0) {
             args.sampled[row].outcome = kept ? result.outcome : DISCARDED;
             if (kept) args.lengths[slot] = sample.length + valid;
-            if (valid) *next = result.token;
+            *next = result.token;
         }
         kept = valid && result.outcome == CONTINUE && result.token == draft;
     }

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from bench import chart, features, host, perplexity, run, suite
+from bench import chart, drafting, features, host, perplexity, run, suite
 from bench.checkpoints import write_weights
 from bench.roofline import roofline
 from bench.tokenizer import write_tokenizer
 from tests.support.checkpoints import tiny_config
 from tests.support.oracle import log_softmax
 from tests.support.quantized import awq, block_fp8
+from tests.support.serving import generate
 from tmcy.backend.select import open_device
 from tmcy.benchmark.workloads import read_workloads
 from tmcy.models.config import read_config
@@ -144,3 +145,19 @@ def test_the_chart_shows_speed_relative_to_the_faster_peer(tmp_path):
     (tmp_path / "llama-3.2-1b.json").write_text(json.dumps(result))
     chart.main([f"--results={tmp_path}", f"--out={tmp_path / 'speed.svg'}"])
     assert "3.00×" in (tmp_path / "speed.svg").read_text()
+
+
+def test_forced_acceptance_gives_three_tokens_a_step(options, tmp_path, monkeypatch):
+    head = tiny_config(vocab_size=4096, num_hidden_layers=1, draft_vocab_size=64, target_layer_ids=[0, 1])
+    (tmp_path / "head.json").write_text(json.dumps(head))
+    monkeypatch.setitem(suite.SHAPES, "tiny-eagle3", tmp_path / "head.json")
+    with suite.prepared("tiny+eagle3", suite.argument_parser("").parse_args(options)) as model, model.open() as engine:
+        output = generate(engine, [1, 2, 3], 61, ignore_eos=True)
+    assert (model.name, output.metrics.accepted_tokens) == ("tiny+eagle3", 40)
+
+
+def test_drafting_is_measured(tiny_chat, options, tmp_path):
+    models = ["--model", str(tiny_chat.path), "--draft-model", str(tiny_chat.path)]
+    drafting.main([*options, *models, "--tokens", "6", "--runs", "1"])
+    figures = json.loads(next(tmp_path.rglob("drafting-*.json")).read_text())["figures"]
+    assert figures["plain"]["editing"]["tokens_per_step"] == 1 < figures["draft_model"]["editing"]["tokens_per_step"]

@@ -84,7 +84,7 @@ def test_a_grammar_that_fails_midway_ends_its_own_request_alone(tiny_chat, devic
     monkeypatch.setattr(
         GrammarCompiler,
         "fill_masks",
-        lambda *a: (fill(*a[:-1]) or ({0: "too complex"} if next(calls) == 4 else {}), set()),
+        lambda *a: (fill(*a[:5]) or ({0: "too complex"} if next(calls) == 4 else {}), set()),
     )
     with spied(tiny_chat, device, async_=async_) as (engine, _):
         guided = submit(engine, [5], 20, response_format={"type": "regex", "regex": "[a-z]{200}"})

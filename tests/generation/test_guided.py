@@ -123,7 +123,7 @@ def test_a_late_mask_delays_its_own_request_and_changes_nothing_else(tiny_chat, 
     with open_engine(tiny_chat, device, async_=async_) as engine:
         on_time = generate(engine, prompt, 6, **options)
         monkeypatch.setattr(
-            GrammarCompiler, "fill_masks", lambda *a: (fill(*a[:-1]), {0} if next(calls) % 5 < 4 else set())
+            GrammarCompiler, "fill_masks", lambda *a: (fill(*a[:5]), {0} if next(calls) % 5 < 4 else set())
         )
         with together(engine):
             guided, free = submit(engine, prompt, 6, **options), submit(engine, [5], 20, ignore_eos=True)

@@ -44,6 +44,7 @@ def every_variant(target):
     found = [
         variants.ARRAYS,
         variants.POSITIONS,
+        variants.drafts(BF16),
         variants.RULES,
         variants.SAMPLE,
         variants.LOGPROBS,

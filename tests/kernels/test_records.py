@@ -23,6 +23,7 @@ IN_CYTHON = {
 }
 IN_CUDA = IN_CYTHON | {"Settings": layouts.SETTINGS, "Rule": layouts.RULE}
 CONSTANTS = ("BLOCK_TOKENS", "PREFILL_TILE", "PADDING")
+RUNTIME_CONSTANTS = (*CONSTANTS, "MAX_DRAFTS")
 
 
 def claims(records, name_of):
@@ -47,7 +48,10 @@ def test_the_runtime_agrees_with_python(tmp_path):
     prefix = "__pyx_t_4tmcy_7runtime_7records_"
     structs = re.findall(rf"struct {prefix}(?:{'|'.join(IN_CYTHON)}) {{[^}}]*}};", code)
     constants = re.search(r"enum +{[^}]*records_BLOCK_TOKENS[^}]*};", code)[0].replace("__pyx_e_", "__pyx_t_")
-    facts = [*claims(IN_CYTHON, prefix.__add__), *(f"{prefix}{name} == {getattr(layouts, name)}" for name in CONSTANTS)]
+    facts = [
+        *claims(IN_CYTHON, prefix.__add__),
+        *(f"{prefix}{name} == {getattr(layouts, name)}" for name in RUNTIME_CONSTANTS),
+    ]
     program = "\n".join(["#include <stdint.h>", constants, *structs, *(f"static_assert({fact});" for fact in facts)])
     command = ["c++", "-std=c++17", "-fsyntax-only", "-x", "c++", "-"]
     result = subprocess.run(command, input=program, capture_output=True, text=True)

@@ -56,7 +56,9 @@ def test_any_load_on_any_engine_samples_the_right_tokens_and_gives_everything_ba
     load, blocks, slots, budget, phases, hash_bits, groups, drafts
 ):
     sizes = {"blocks": blocks * len(groups), "slots": slots, "budget": budget, "phases": phases}
-    toy = Toy(**sizes, hash_bits=hash_bits, groups=groups, drafts=0 if RECURRENT in groups else drafts)
+    toy = Toy(
+        **sizes, hash_bits=hash_bits, groups=groups, drafts=0 if RECURRENT in groups else drafts, adaptive=slots % 2
+    )
     toy.is_right, toy.is_late = lambda position: position % 11 < 8, itertools.cycle([0, 0, 1, 1, 0, 0, 0]).__next__
     waiting, started, clock = sorted(load, key=lambda request: request["arrives"]), [], itertools.count()
 
@@ -218,6 +220,16 @@ def test_the_host_learns_at_update_how_many_drafts_the_device_kept(right, steps,
     assert progress.tokens() == expected(text(50), 41)
     assert (figures["steps"], figures["accepted_tokens"], progress.metrics.accepted_tokens) == (steps, *[accepted] * 2)
     assert all(prefill_items == 0 for _, _, prefill_items, _ in toy.shapes[1:])
+
+
+@pytest.mark.parametrize(("rows", "right", "low", "high"), [(1, True, 6, 7), (1, False, 0, 0.3), (60, False, 0, 0.3)])
+def test_the_number_of_drafts_follows_their_acceptance(rows, right, low, high):
+    toy = Toy(drafts=7, adaptive=True, slots=rows, blocks=400)
+    toy.is_right = lambda position: right
+    for _ in range(rows):
+        toy.submit([5], 400 if rows == 1 else 60)
+    figures = toy.run()
+    assert low <= figures["draft_tokens"] / figures["steps"] / rows <= high
 
 
 def test_a_late_mask_delays_only_its_own_request():

@@ -22,6 +22,7 @@ from tmcy.runtime.batch import Batch
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.cache.groups import CacheGroup, RecurrentGroup, WindowGroup
 from tmcy.runtime.cache.manager import CacheManager
+from tmcy.runtime.draft_policy import DraftPolicy
 from tmcy.runtime.driver import Driver
 from tmcy.runtime.phase import Phase, TransferSize
 from tmcy.runtime.planner import Planner
@@ -90,6 +91,7 @@ class Toy(Driver):
         graph_tokens: int = 512,
         groups: Sequence[int] = (FULL,),
         drafts: int = 0,
+        adaptive: bool = False,
     ) -> None:
         self.budget, self.slots, self.groups, self.drafts = budget, slots, groups, drafts
         samples = slots * (1 + drafts)
@@ -98,7 +100,12 @@ class Toy(Driver):
         self.batch = Batch(slots, map(self._phase, range(phases)))
         kinds = {FULL: CacheGroup, RECURRENT: RecurrentGroup}
         self.cache = CacheManager([kinds.get(g, partial(WindowGroup, g))() for g in groups], blocks, hash_bits)
-        self.scheduler = Scheduler(self.batch, self.cache, budget, drafts)
+        seconds = {
+            "verify_seconds": [1 + tokens / 100 for tokens in range(samples + 1)],
+            "draft_seconds": [0.05] * (slots + 1),
+        }
+        policy = DraftPolicy(drafts, lookahead=drafts, adaptive=adaptive, **seconds)
+        self.scheduler = Scheduler(self.batch, self.cache, budget, policy)
         self.window = max(groups) if FULL not in groups and max(groups) > 0 else 0
         self.planner = Planner(
             self.batch,
@@ -176,7 +183,7 @@ class Toy(Driver):
         self.graphs.append(partial(self.launch, descriptor, []))
         return len(self.graphs) - 1
 
-    def constrain(self, phase: int, rows: list) -> tuple[list[int], list[int]]:
+    def constrain(self, phase: int, rows: list, step_rows: int) -> tuple[list[int], list[int]]:
         self._late = [row["slot"] for row in rows if self.is_late()]
         return [], self._late
 
@@ -198,7 +205,7 @@ class Toy(Driver):
             self._forward(rows, plan, shape["query_tokens"])
         for row in rows if stages & Stage.VERIFY else ():
             if row.samples:
-                self._verify(row, self.sampled[descriptor["phase"]].device[row.sample :], bool(stages & Stage.DRAFT))
+                self._verify(row, self.sampled[descriptor["phase"]].device[row.sample :], descriptor["drafts"])
         self._late = []
 
     def _forward(self, rows: list[Row], plan: dict, query_tokens: int) -> None:
@@ -237,7 +244,7 @@ class Toy(Driver):
         )
         self.cells[blocks[new // BLOCK_TOKENS], new % BLOCK_TOKENS] = marks[start:]
 
-    def _verify(self, row: Row, sampled: np.ndarray, drafting: bool) -> None:
+    def _verify(self, row: Row, sampled: np.ndarray, drafts: int) -> None:
         request = self.in_slot[row.slot]
         sampled[: row.samples] = 0, Outcome.DISCARDED
         if row.slot in self._late or POISON in request.history:
@@ -249,7 +256,7 @@ class Toy(Driver):
                 request.history.append(token)
                 if token == request.stop or index + 1 == row.samples or token != request.drafts[index]:
                     break
-        truth = enumerate(expected(request.history, self.drafts * drafting), len(request.history))
+        truth = enumerate(expected(request.history, drafts), len(request.history))
         request.drafts = [token if self.is_right(position) else token + 1 for position, token in truth]
 
     def _check_work(self, rows: list[Row], plan: dict, query_tokens: int) -> dict[int, int]:
@@ -272,6 +279,7 @@ class Toy(Driver):
         wanted = []
         for row in rows:
             table = tables[row.token]
+            assert table == row.table
             if row.items:
                 assert decode_work[row.first_item] == [row.token, row.position, table, 0, row.items, row.count]
                 assert row.count <= query_tokens

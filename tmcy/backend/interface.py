@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
+from tmcy.backend.draft_ops import DraftOps
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array, SlotState, StepPlan
 from tmcy.backend.model_ops import GemmShapes, ModelOps
@@ -105,7 +106,7 @@ class SamplingOps(Protocol):
     def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:
         """Write each sampled token to history[slot, length], and set the slot's length.
 
-        CONTINUE becomes STOP, or else LENGTH, if due. A failed row writes no token. A sequence's later rows
+        CONTINUE becomes STOP, or else LENGTH, if due. A failed row adds nothing to the length. A sequence's later rows
         become DISCARDED from the first whose predecessor did not continue with the draft in the history.
         """
 
@@ -238,5 +239,8 @@ class Device(Protocol):
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
         """Connect the ranks of `group`, which all call this. No `all_gather` has a larger result than that shape."""
+
+    def draft_ops(self, dtype: DTypeLike) -> DraftOps:
+        """For models of that 16-bit dtype."""
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> SamplingOps: ...

@@ -24,6 +24,9 @@ BLOCK_TOKENS = 64
 PREFILL_TILE = 128
 """The most query tokens in one item of `StepPlan.prefill_work`."""
 
+MAX_DRAFTS = 15
+"""The most draft tokens that a step verifies for one sequence."""
+
 MAX_LOGPROBS = 1024
 """The most alternatives reported for one token."""
 
@@ -51,6 +54,7 @@ class Row(NamedTuple):
         rope_length: the least `rope_length` of its tokens: the prompt's length, or that of its last recomputation.
         sample, samples: its last `samples` tokens get rows of logits, from that index on.
         logprobs_at: where its entries start in the step's logprob buffer.
+        table: where its block table starts in `StepPlan.blocks`.
         first_item, items: its part of `StepPlan.decode_work`.
     """
 
@@ -63,6 +67,7 @@ class Row(NamedTuple):
     sample: int
     samples: int
     logprobs_at: int
+    table: int
     first_item: int
     items: int
 

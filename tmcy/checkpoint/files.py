@@ -25,6 +25,7 @@ FLOAT_DTYPES: dict[str, np.dtype] = {
 }
 DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {
     "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
     "F8_E4M3": np.dtype(np.uint8),
     "U8": np.dtype(np.uint8),
 }

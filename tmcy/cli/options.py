@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.files import parse_json, read_json, read_settings
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.speculative_config import METHODS, parse_speculative_config
 from tmcy.pipeline import Pipeline, pipeline
 from tmcy.pipeline.api import LOG_LEVELS
 from tmcy.text.chat_template import ChatTemplateConfig
@@ -57,6 +58,12 @@ _VLLM_SPELLINGS = {
     "cache_max_bytes": ("--kv-cache-memory-bytes",),
 }
 
+_SPECULATIVE_FLAGS = {
+    "speculative_algorithm": "method",
+    "speculative_draft_model": "model",
+    "speculative_num_draft_tokens": "num_speculative_tokens",
+}
+
 _SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "temperature": (float, "default when sampling: 0.8"),
     "top_k": (int, "default when sampling: 50; 0 keeps every token"),
@@ -73,6 +80,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     _add_flags(group, {name: (kind, argparse.SUPPRESS) for name, kind in _UNLISTED_ENGINE_FLAGS.items()})
     group.add_argument("--devices", type=_indices, metavar="0,1", help="a GPU for each rank of this node")
     group.add_argument("--hf-overrides", metavar="JSON", help="values that replace those of config.json")
+    group.add_argument("--speculative-algorithm", metavar="NAME", help=f"draft tokens by: {', '.join(METHODS)}")
+    group.add_argument("--speculative-draft-model", metavar="MODEL", help="the drafter's directory or hub id")
+    group.add_argument("--speculative-num-draft-tokens", type=int, metavar="N", help="the most drafts a step")
+    group.add_argument("--speculative-config", metavar="JSON", help="SpeculativeConfig's fields; flags override it")
     group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
     group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
     group.add_argument("--disable-metrics", dest="enable_metrics", action="store_false", default=None)
@@ -175,7 +186,18 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     )
     if arguments.hf_overrides is not None:
         flags["hf_overrides"] = parse_json(arguments.hf_overrides, "--hf-overrides")
-    return replace(_from_file(arguments.config, parse_engine_config), **flags)
+    config = _from_file(arguments.config, parse_engine_config)
+    return replace(config, **flags, speculative_config=_speculative_config(arguments, config))
+
+
+def _speculative_config(arguments: argparse.Namespace, config: TurbomindEngineConfig) -> dict[str, Any] | None:
+    values = vars(config.speculation) if config.speculation else {}
+    if (text := getattr(arguments, "speculative_config", None)) is not None:
+        values = vars(parse_speculative_config(parse_json(text, "--speculative-config")))
+    flags = {_SPECULATIVE_FLAGS[name]: value for name, value in _given(arguments, *_SPECULATIVE_FLAGS).items()}
+    if flags and "method" not in values | flags:
+        raise ValueError("the --speculative flags need --speculative-algorithm")
+    return values | flags or None
 
 
 def _from_file(path: str | None, build: Callable[[dict[str, Any]], T]) -> T:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.core import checks
+from tmcy.core.speculative_config import SpeculativeConfig, parse_speculative_config
 
 
 @dataclass
@@ -44,6 +45,7 @@ class TurbomindEngineConfig:
         revision: The branch, tag or commit of a model from the hub.
         device: "auto" is the GPU if one is usable, else the NumPy backend.
         load_format: "random" draws the weights, and needs only config.json.
+        speculative_config: A `SpeculativeConfig`, or its fields as a dict.
     """
 
     dtype: Literal["auto", "float16", "bfloat16"] = "auto"
@@ -92,12 +94,19 @@ class TurbomindEngineConfig:
     load_format: Literal["auto", "random"] = "auto"
     quantization: Literal["fp8", "int4"] | None = None
     rank_timeout: float = 60.0
+    speculative_config: SpeculativeConfig | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._refuse_unimplemented()
         self._check_model()
         self._check_ranks()
         self._check_resources()
+        self.speculative_config = self.speculation
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """`speculative_config`, checked."""
+        return None if self.speculative_config is None else parse_speculative_config(self.speculative_config)
 
     @property
     def local_ranks(self) -> int:

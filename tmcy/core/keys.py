@@ -43,5 +43,8 @@ LOGITS = Key[Array]("logits")
 SAMPLES = Key[Array]("samples")
 """Which sequence each row of logits belongs to: `StepPlan.samples`."""
 
+DRAFTS = Key[int]("drafts")
+"""FORWARD: how many tokens to draft for each sequence."""
+
 SLOTS = Key[Sequence[int]]("slots")
 """DEL: the slots that are given up."""

@@ -128,8 +128,8 @@ class RequestSpec(NamedTuple):
 
     @property
     def upload_bytes(self) -> int:
-        """What its ADD stages."""
-        return self.prompt_ids.nbytes + self.sampling.nbytes
+        """What its ADD stages: the ids, two zeros that modules start from, and the sampling parameters."""
+        return self.prompt_ids.nbytes + 8 + self.sampling.nbytes
 
     @property
     def eager_until(self) -> int:

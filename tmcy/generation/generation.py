@@ -56,6 +56,7 @@ class Generation:
         grammars: compiles `response_format`; see `tmcy.text.grammar.GrammarCompiler`.
         arena, ops: an engine's own. `env` then holds the keys of `tmcy.core.keys` and `tmcy.generation.keys`,
             and the step loop calls `batch` for FETCH and UPDATE, so that they need no GIL.
+        max_samples: in an engine that verifies drafts, the most rows of logits in a step.
 
     Attributes:
         batch: the slots, and the phases with the transfers that the modules have declared.
@@ -76,11 +77,13 @@ class Generation:
         grammars: Grammars | None = None,
         arena: Arena | None = None,
         ops: SamplingOps | None = None,
+        max_samples: int | None = None,
     ) -> None:
         if "float" not in np.dtype(data_type).name:
             raise ValueError(f"data_type must be a floating-point type, not {np.dtype(data_type)}")
         group = tp_group or HostComm()
-        rows = checks.integer("max_batch_size", max_batch_size, 1)
+        slots = checks.integer("max_batch_size", max_batch_size, 1)
+        rows = max_samples or slots
         session_len = checks.integer("session_len", session_len, 2)
         vocab = checks.integer("vocab_size", vocab_size, 1)
         padded = checks.integer("vocab_size_padded", vocab_size_padded, vocab)
@@ -92,8 +95,8 @@ class Generation:
         with self.device.activate():
             self._arena = memory = arena or self.device.arena()
             ops = ops or self.device.sampling_ops(vocab, memory, max_rows=rows)
-            store = SlotStore(ops, self.device, memory, rows, session_len)
-            self.state = store.state
+            store = SlotStore(ops, self.device, memory, slots, session_len)
+            self.state, self.next_ids = store.state, store.next_ids
             self.sampling = Sampling(ops, self.state, self.device, memory, rows=rows, vocab=vocab, phases=phases)
             timeout = _MASK_TIMEOUT if arena else None
             self._modules = _InOrder(
@@ -105,7 +108,7 @@ class Generation:
                 self.sampling,
                 StopCriteria(ops, self.state),
             )
-            self.batch = Batch(rows, [self._make_phase(index) for index in range(phases)])
+            self.batch = Batch(slots, [self._make_phase(index) for index in range(phases)])
             self._standalone, self._closed = None, False
             if arena is None:
                 self._standalone = Standalone(
@@ -113,7 +116,7 @@ class Generation:
                     self.batch,
                     self.device,
                     memory,
-                    logits_shape=(rows, width),
+                    logits_shape=(slots, width),
                     session_len=session_len,
                     vocab=vocab,
                     padded_vocab=padded,

@@ -17,7 +17,7 @@ from tmcy.core.keys import COPY, HOST_ROWS, NEW_REQUESTS, SAMPLES, SLOTS
 from tmcy.core.mirror import Mirror
 from tmcy.core.request import RequestState
 from tmcy.core.tensor_map import TensorMap
-from tmcy.generation.keys import FAILED_SLOTS, FEATURES, LATE_SLOTS, MASKS
+from tmcy.generation.keys import FAILED_SLOTS, FEATURES, HAS_OTHER_ROWS, LATE_SLOTS, MASKS
 
 
 class Grammars(Protocol):
@@ -35,7 +35,13 @@ class Grammars(Protocol):
     def submit(self, response_format: Mapping[str, Any]) -> Future[Any]: ...
 
     def fill_masks(
-        self, matchers: Sequence[Any], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray, timeout: float
+        self,
+        matchers: Sequence[Any],
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        masks: np.ndarray,
+        timeout: float,
+        has_other_rows: bool,
     ) -> tuple[dict[int, str], set[int]]: ...
 
 
@@ -94,7 +100,7 @@ class GuidedDecoding:
     def _set_up(self, masks: Mirror, env: TensorMap) -> None:
         slots, rows = [row.slot for row in env[HOST_ROWS]], [row.sample for row in env[HOST_ROWS]]
         requests = [self._requests[slot] for slot in slots]
-        failures, late = self._fill(requests, rows, masks.host) if self._group.rank == 0 else ({}, [])
+        failures, late = self._fill(requests, rows, masks.host, env) if self._group.rank == 0 else ({}, [])
         if self._group.n_ranks > 1:
             masks.host[rows], failures, late = self._group.broadcast((masks.host[rows], failures, late))
         width = masks.host.strides[0]
@@ -105,14 +111,14 @@ class GuidedDecoding:
         env[FAILED_SLOTS], env[LATE_SLOTS] = [slots[index] for index in failures], [slots[index] for index in late]
 
     def _fill(
-        self, requests: Sequence[_GuidedRequest], rows: Sequence[int], masks: np.ndarray
+        self, requests: Sequence[_GuidedRequest], rows: Sequence[int], masks: np.ndarray, env: TensorMap
     ) -> tuple[dict[int, str], list[int]]:
         """Write the masks, and return the failures and the late ones, by index. A late mask allows nothing."""
         assert self._grammars is not None
         matchers, tokens = [each.state.matcher for each in requests], [each.next_token() for each in requests]
         if self._timeout is None:
             return self._grammars.advance_and_fill(matchers, tokens, rows, masks), []
-        failures, late = self._grammars.fill_masks(matchers, tokens, rows, masks, self._timeout)
+        failures, late = self._grammars.fill_masks(matchers, tokens, rows, masks, self._timeout, env[HAS_OTHER_ROWS])
         for index in late:
             masks[rows[index]] = 0
         return failures, sorted(late)

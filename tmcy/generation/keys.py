@@ -16,6 +16,9 @@ class Features(NamedTuple):
     guided: bool
 
 
+HAS_OTHER_ROWS = Key[bool]("has_other_rows")
+"""SETUP: whether the step also has rows that need no mask."""
+
 FAILED_SLOTS = Key[list[int]]("failed_slots")
 """SETUP, from GuidedDecoding: the slots whose grammar has just failed."""
 

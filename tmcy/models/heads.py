@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tmcy.backend.collectives import Collectives
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Linear, ModelOps, Norm, Store
@@ -22,26 +24,41 @@ class LMHead:
         tied: the matrix is the embedding's table.
         scale: multiplies the logits.
         cap: if not 0, the scaled logits x become cap × tanh(x / cap).
+        vocab: a drafter's head may have fewer ids than its embedding.
+        target_ids, target_vocab: where a drafter's ids are not its target's, the id that each stands for, of that many.
     """
 
     norm: RMSNorm
     tied: bool
     scale: float = 1.0
     cap: float = 0.0
+    vocab: int | None = None
+    target_ids: tuple[int, ...] = ()
+    target_vocab: int = 0
 
     def build(self, weights: WeightBuilder, names: ModuleNames, embedding: EmbeddingBlock) -> LMHeadBlock:
-        norm, vocab, hidden = self.norm.build(weights, names.decoder), embedding.spec.vocab, weights.hidden
+        norm, vocab, hidden = (
+            self.norm.build(weights, names.decoder),
+            self.vocab or embedding.spec.vocab,
+            weights.hidden,
+        )
         part = Part(names.head, (vocab, hidden.size), weights.share(vocab), hidden)
         if self.tied:
             weights.aliases[f"{names.head}.weight"] = f"{names.embedding}.weight"
-        return LMHeadBlock(self, norm, weights.head(part, embedding.table if self.tied else None))
+        sources = np.full(self.target_vocab, -1)
+        sources[list(self.target_ids)] = np.arange(len(self.target_ids))
+        linear = weights.head(part, embedding.table if self.tied else None)
+        return LMHeadBlock(self, norm, linear, weights.constant(sources.tolist()) if self.target_ids else None)
 
 
 @dataclass(frozen=True)
 class LMHeadBlock:
+    """`sources` has, for each of the target's ids, a drafter's own id or -1."""
+
     spec: LMHead
     norm: Norm
     linear: Linear
+    sources: Array | None = None
 
     def forward(
         self, ops: ModelOps, collectives: Collectives | None, hidden: Array, *, own: Array | None, out: Array

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tmcy.backend.interface import Arena, Device
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import HIDDEN_STATES, LOGITS, PLANS, SAMPLES
+from tmcy.core.cache_spec import CacheSpec, LayerCache
+from tmcy.core.keys import DRAFTS, HIDDEN_STATES, LOGITS, PLANS, SAMPLES
+from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.generation import Generation
 from tmcy.generation.guided_decoding import Grammars
+from tmcy.models.drafters import Drafter, Target, make_drafter
+from tmcy.models.drafters.cost import draft_policy
 from tmcy.models.input_processor import InputProcessor
 from tmcy.models.output_processor import OutputProcessor
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.model_weights import ModelWeights
+from tmcy.runtime.draft_policy import DraftPolicy
 from tmcy.runtime.step_loop import Stage
 
 _SCORING_ROWS = 256
@@ -25,6 +32,10 @@ class LanguageModel:
     Args:
         tp_group: the ranks that share the model. Each ends a step with all the logits, and samples alike.
         data_group: the same ranks, for the device's collectives alone.
+        speculation, draft_weights: the drafter's config, and its weights if it has any.
+
+    Attributes:
+        transformers: the target, and then the drafter's model if there is one.
     """
 
     def __init__(
@@ -40,8 +51,12 @@ class LanguageModel:
         phases: int,
         tp_group: HostComm,
         data_group: HostComm,
+        max_samples: int,
+        speculation: SpeculativeConfig | None,
+        draft_weights: ModelWeights | None,
     ) -> None:
-        rows = max(max_batch_size, min(_SCORING_ROWS, max_tokens))
+        max_drafts = speculation and speculation.num_speculative_tokens or 0
+        rows = max(max_samples, min(_SCORING_ROWS, max_tokens))
         self.transformer = model = Transformer(
             weights,
             device,
@@ -49,6 +64,7 @@ class LanguageModel:
             max_tokens=max_tokens,
             max_batch_size=max_batch_size,
             max_logits=rows,
+            max_query_tokens=1 + max_drafts,
             data_group=data_group,
         )
         ops = device.sampling_ops(model.vocab, arena, max_rows=rows)
@@ -58,12 +74,36 @@ class LanguageModel:
             grammars=grammars,
             arena=arena,
             ops=ops,
+            max_samples=max_samples,
         )
         history = self.generation.state.history
         self._inputs = InputProcessor(model, history)
         self._outputs = OutputProcessor(model, ops, history, device, arena, rows=rows)
         for phase in self.generation.batch.phases:
             self._outputs.declare_transfers(phase)
+
+        self.transformers, self.draft_policy = [model], DraftPolicy()
+        self._drafter: Drafter | None = None
+        if speculation:
+            state, next_ids, draft_ops = (
+                self.generation.state,
+                self.generation.next_ids,
+                device.draft_ops(weights.config.shape.dtype),
+            )
+            target = Target(weights, model, state, next_ids, ops, draft_ops, device, arena, max_drafts)
+            self._drafter = make_drafter(speculation, draft_weights, target)
+            self.transformers += filter(None, [self._drafter.model])
+            self.draft_policy = draft_policy(speculation, weights, model, draft_weights, max_samples)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [spec for model in self.transformers for spec in model.cache_specs]
+
+    def bind_caches(self, caches: Sequence[LayerCache]) -> None:
+        """Give the layers their memory: one entry for each of `cache_specs`."""
+        for model in self.transformers:
+            model.bind_caches(caches[: len(model.cache_specs)])
+            caches = caches[len(model.cache_specs) :]
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         """Any op but FORWARD, which `run_stages` divides."""
@@ -75,8 +115,12 @@ class LanguageModel:
         env[LOGITS] = self._outputs.logits[: len(env[SAMPLES])]
         if stages & Stage.TARGET:
             self.run(BatchOp.PREPARE, phase, env)
-            self.transformer.forward(env[HIDDEN_STATES], env[PLANS])
+            self.transformer.forward(
+                env[HIDDEN_STATES], env[PLANS], layer_hooks=self._drafter.layer_hooks if self._drafter else None
+            )
         if stages & Stage.HEAD:
             self._outputs.run(BatchOp.FORWARD, phase, env)
         if stages & Stage.VERIFY:
             self.generation.run(BatchOp.FORWARD, phase, env)
+        if stages & Stage.DRAFT and self._drafter:
+            self._drafter.draft(env[DRAFTS], env)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tmcy.backend.collectives import Collectives
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import Normed
@@ -26,7 +27,9 @@ class Transformer:
     Args:
         max_tokens, max_batch_size: the most tokens and sequences in a step.
         max_logits: the most rows that `lm_head` is given at once.
+        max_query_tokens: the most tokens in a decoding row.
         data_group: the ranks that share the model, for the device's collectives alone.
+        collectives: in place of `data_group`, those of a model with at least as many logits.
 
     Attributes:
         residual: the residual stream, [max_tokens, hidden]. A step works in its first rows.
@@ -44,22 +47,26 @@ class Transformer:
         max_tokens: int,
         max_batch_size: int,
         max_logits: int,
-        data_group: HostComm,
+        max_query_tokens: int = 1,
+        data_group: HostComm | None = None,
+        collectives: Collectives | None = None,
     ) -> None:
         config, decoder, declared = weights.config, weights.decoder, weights.decoder.declared
-        dtype, own_ids = device.storage_dtype(config.shape.dtype), len(decoder.embedding.table)
+        dtype, own_ids = device.storage_dtype(config.shape.dtype), len(decoder.head.linear.weight)
         self._decoder, self._device = decoder, device
-        self.vocab, self.padded_vocab = config.shape.vocab, round_up(own_ids, WIDTH_UNIT) * data_group.n_ranks
-        self.collectives = self._own_logits = None
-        if data_group.n_ranks > 1:
-            self.collectives = device.collectives(data_group, arena, gather_shape=(max_logits, self.padded_vocab))
-            self._own_logits = arena.empty((max_logits, own_ids), np.float32)
+        self.vocab, self.padded_vocab = config.shape.vocab, round_up(own_ids, WIDTH_UNIT) * declared.ranks
+        if data_group and data_group.n_ranks > 1:
+            collectives = device.collectives(data_group, arena, gather_shape=(max_logits, self.padded_vocab))
+        self.collectives = collectives
+        self._own_logits = arena.empty((max_logits, own_ids), np.float32) if collectives else None
 
-        self._ops = device.model_ops(declared.gemm_shapes(config.layers, self.vocab), arena, max_tokens=max_tokens)
+        ids = max(self.vocab, decoder.head.spec.target_vocab)  # a drafter meets all of its target's
+        self.ops = device.model_ops(declared.gemm_shapes(config.layers, ids), arena, max_tokens=max_tokens)
         self._attention_ops = [
-            device.attention_ops(shape, arena, max_rows=max_batch_size) for shape in declared.attention_shapes
+            device.attention_ops(shape, arena, max_rows=max_batch_size, max_query_tokens=max_query_tokens)
+            for shape in declared.attention_shapes
         ]
-        self.max_graph_tokens = self._ops.max_graph_tokens
+        self.max_graph_tokens = self.ops.max_graph_tokens
         self.split_policy = min((ops.split_policy for ops in self._attention_ops), key=lambda policy: policy.items)
         self.cache_specs = tuple(
             PagedCacheSpec(device.kv_block_bytes(shape), window) for shape, window in declared.caches
@@ -97,18 +104,34 @@ class Transformer:
         """
         x = self.residual[: len(plan.tokens)]
         self._decoder.embedding.forward(
-            self._ops, self._device, self.collectives, plan, history, input_embeddings, out=x
+            self.ops, self._device, self.collectives, plan, history, input_embeddings, out=x
         )
         if per_layer := self._decoder.per_layer_embedding:
-            per_layer.forward(self._ops, self.collectives, plan, history, x, Buffers(self._memory, len(x)))
+            per_layer.forward(self.ops, self.collectives, plan, history, x, Buffers(self._memory, len(x)))
         return x
 
-    def forward(self, residual: Array, plans: Sequence[StepPlan]) -> None:
-        """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group."""
-        step, (first, *norms) = self.begin_step(residual, plans), self._norms
-        x = Normed(residual, first) if first else residual
-        for branch, norm in zip(self._decoder.branches, norms, strict=True):
+    def forward(
+        self,
+        residual: Array,
+        plans: Sequence[StepPlan],
+        *,
+        layer_hooks: Mapping[int, Callable[[Array], None]] | None = None,
+        first_input: Array | None = None,
+    ) -> None:
+        """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group.
+
+        Args:
+            layer_hooks: by layer, what to call with the stream that enters it. One past the last gets the result.
+            first_input: what the first mixer reads, if not the stream.
+        """
+        step, (first, *norms), hooks = self.begin_step(residual, plans), self._norms, layer_hooks or {}
+        x = first_input if first_input is not None else Normed(residual, first) if first else residual
+        for index, (branch, norm) in enumerate(zip(self._decoder.branches, norms, strict=True)):
+            if index % 2 == 0 and index // 2 in hooks:
+                hooks[index // 2](residual)
             x = branch.forward(x, step, norm)
+        if len(norms) // 2 in hooks:
+            hooks[len(norms) // 2](residual)
 
     def begin_step(self, residual: Array, plans: Sequence[StepPlan]) -> Step:
         """Compute the rotary angles, and gather what the blocks need."""
@@ -117,13 +140,13 @@ class Transformer:
             rotary.append(table[: len(residual)])
             ops.rotary(plans[0], rope, out=rotary[-1])
         buffers = Buffers(self._memory, len(residual))
-        return Step(self._ops, self._attention_ops, self.collectives, self._caches, buffers, residual, plans, rotary)
+        return Step(self.ops, self._attention_ops, self.collectives, self._caches, buffers, residual, plans, rotary)
 
     def final_norm(self, x: Array, *, out: Array, samples: Array | None = None) -> None:
         """The last hidden states of rows of `residual`: of all of `x`, or of the tokens that `samples` names."""
-        self._ops.normalize(x, self._decoder.head.norm, out=out, samples=samples)
+        self.ops.normalize(x, self._decoder.head.norm, out=out, samples=samples)
 
     def lm_head(self, hidden: Array, *, out: Array) -> None:
         """All the logits of last hidden states, on every rank. `out` is float32 [rows, padded_vocab]."""
         own = None if self._own_logits is None else self._own_logits[: len(hidden)]
-        self._decoder.head.forward(self._ops, self.collectives, hidden, own=own, out=out)
+        self._decoder.head.forward(self.ops, self.collectives, hidden, own=own, out=out)

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing
+from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tmcy.checkpoint import locate
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.pipeline.answer import Answer
 from tmcy.pipeline.batch import Batch
 from tmcy.pipeline.job import Job
@@ -43,7 +45,7 @@ def pipeline(
     log_level: str | None = None,
     max_log_len: int | None = None,
     trust_remote_code: bool = False,
-    speculative_config: None = None,
+    speculative_config: SpeculativeConfig | dict[str, Any] | None = None,
     allowed_media_domains: None = None,
     *,
     tool_call_parser: str | None = None,
@@ -55,18 +57,19 @@ def pipeline(
         log_level: Sets the level of the "tmcy" logger. At "INFO" it records each prompt.
         max_log_len: How many characters of a prompt to record.
         trust_remote_code: Allows a tokenizer that is Python code from the checkpoint.
+        speculative_config: Replaces that of `backend_config`.
         tool_call_parser: The name of the model's format of tool calls. By default its chat template shows it.
         reasoning_parser: "auto", or the name of a format. It puts reasoning in `reasoning_content`.
     """
     checks.choice("tool_call_parser", tool_call_parser, (None, *TOOL_CALL_PARSERS))
     checks.choice("reasoning_parser", reasoning_parser, (None, *REASONING_PARSERS))
-    if speculative_config is not None:
-        raise ValueError("speculative_config is not implemented")
     if allowed_media_domains is not None:
         raise ValueError("allowed_media_domains is not implemented: the models take only text")
     if log_level is not None:
         logging.getLogger("tmcy").setLevel(checks.choice("log_level", log_level.upper(), LOG_LEVELS))
     config = parse_engine_config(backend_config)
+    if speculative_config is not None:
+        config = replace(config, speculative_config=speculative_config)
     weights = config.load_format != "random" and not config.empty_init
     directory = locate(model_path, config.revision, config.download_dir, weights=weights, code=trust_remote_code)
     with ThreadPoolExecutor(1, "tokenizer") as pool, ExitStack() as on_failure:

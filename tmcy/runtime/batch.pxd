@@ -3,7 +3,7 @@ from libcpp.deque cimport deque
 from libcpp.vector cimport vector
 
 from tmcy.runtime.phase cimport Phase
-from tmcy.runtime.records cimport Row, Sequence, Step
+from tmcy.runtime.records cimport DraftTally, Row, Sequence, Step
 
 
 cdef class Batch:
@@ -15,6 +15,7 @@ cdef class Batch:
     cdef vector[int] just_ended, leaving
     cdef vector[int64_t] advanced  # tickets of watched requests with new tokens
     cdef int64_t admitted, generated_tokens, draft_tokens, accepted_tokens
+    cdef DraftTally tally
 
     cdef int64_t next_step(self) noexcept nogil
     cdef void clear_step(self, Step* step) noexcept nogil
@@ -23,5 +24,6 @@ cdef class Batch:
     cdef int submit(self, Phase phase) except -1 nogil
     cdef int c_update(self) except -1 nogil
     cdef int accept(self, Phase phase, const Row* row) except -1 nogil
+    cdef void count_drafts(self, Sequence* sequence, int drafts, int kept) noexcept nogil
     cdef int c_end(self, int slot, int ending) except -1 nogil
     cdef int c_retire(self) except -1 nogil

@@ -51,7 +51,7 @@ cdef class Batch:
         sequence.salt.id, sequence.salt.variant, sequence.salt.adapter = salt.id, salt.variant, salt.adapter
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
-        sequence.has_drafts = False
+        sequence.drafts = 0
         sequence.last_step = self.next_step()
 
         cdef size_t place = self.order.size()
@@ -73,7 +73,7 @@ cdef class Batch:
         for slot in slots:
             sequence = <Sequence*>NULL if slot is None else &self.sequences[<int>slot]
             if sequence == NULL or sequence.ending or upper_length(sequence) == sequence.max_length:
-                step.rows.push_back(Row(PADDING, step.tokens, 1, 0, False, 0, step.samples, 1, 0, 0, 0))
+                step.rows.push_back(Row(PADDING, step.tokens, 1, 0, False, 0, step.samples, 1, 0, 0, 0, 0))
                 step.tokens += 1
                 step.samples += 1
             else:
@@ -107,8 +107,8 @@ cdef class Batch:
 
     cdef void clear_step(self, Step* step) noexcept nogil:
         step.rows.clear()
-        step.tokens = step.samples = step.logprob_entries = 0
-        step.processed = step.guided = step.has_eager_rows = step.has_outputs = step.drafts = False
+        step.tokens = step.samples = step.logprob_entries = step.drafts = step.lookahead = 0
+        step.processed = step.guided = step.has_eager_rows = step.has_outputs = False
         step.has_adapters = False
 
     cdef int add_row(self, Step* step, int slot, int count, int samples) except -1 nogil:
@@ -119,7 +119,7 @@ cdef class Batch:
             Row(
                 slot=slot, token=step.tokens, count=count, position=position, follows=sequence.pending > 0,
                 rope_length=sequence.rope_length, sample=step.samples, samples=samples,
-                logprobs_at=step.logprob_entries, first_item=0, items=0,
+                logprobs_at=step.logprob_entries, table=0, first_item=0, items=0,
             )
         )
         step.tokens += count
@@ -142,7 +142,7 @@ cdef class Batch:
         cdef Sequence* sequence = &self.sequences[row.slot]
         sequence.pending -= 1
         sequence.computed -= 1
-        sequence.has_drafts = False
+        sequence.drafts = 0
         row.count -= 1
         row.samples = 0
 
@@ -196,15 +196,22 @@ cdef class Batch:
             sequence.computed -= row.samples - count
         self.generated_tokens += count
         if row.samples > 1:
-            self.draft_tokens += row.samples - 1
-            self.accepted_tokens += max(0, count - 1)
-            (<Progress>sequence.progress).metrics.count_drafts(row.samples - 1, max(0, count - 1))
+            self.count_drafts(sequence, row.samples - 1, max(0, count - 1))
 
         if ending or <int>sequence.keys.size() == sequence.max_length:
             self.c_end(row.slot, ending or <int>LENGTH)
         elif (<Progress>sequence.progress).watched.load():
             self.advanced.push_back((<Progress>sequence.progress).ticket)
         return 0
+
+    cdef void count_drafts(self, Sequence* sequence, int drafts, int kept) noexcept nogil:
+        cdef int place
+        self.draft_tokens += drafts
+        self.accepted_tokens += kept
+        (<Progress>sequence.progress).metrics.count_drafts(drafts, kept)
+        for place in range(min(drafts, kept + 1)):
+            self.tally.tried[place] += 1
+            self.tally.kept[place] += place < kept
 
     cdef int c_end(self, int slot, int ending) except -1 nogil:
         """Stop scheduling a sequence, unless it has ended before."""

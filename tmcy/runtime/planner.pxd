@@ -15,7 +15,6 @@ cdef struct PlanOffsets:
 cdef struct AttentionTask:
     int weight
     int row
-    int table
     int offset  # a tile's first token in its row
 
 
@@ -36,4 +35,5 @@ cdef class Planner:
     cdef int write_prefill_work(self, Step* step, PrefillWork* items) except -1 nogil
     cdef void write_rows(self, Step* step, Row* rows) noexcept nogil
     cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil
+    cdef int table_entries(self, const Step* step, const Row* row) noexcept nogil
     cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil

@@ -4,7 +4,7 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Token, ceil_div, is_decoding
+from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Token, cache_end, ceil_div, is_decoding
 
 
 cdef class Planner:
@@ -105,15 +105,17 @@ cdef class Planner:
             row = &step.rows[index]
             blocks = ceil_div(row.position + row.count, BLOCK_TOKENS)
             if is_decoding(row):
-                self.decodes.push_back(AttentionTask(min(blocks, self.seen_blocks), index, table, 0))
+                self.decodes.push_back(AttentionTask(min(blocks, self.seen_blocks), index, 0))
                 total += self.decodes.back().weight
-                query_tokens = max(query_tokens, row.count)
+                if row.count > 1:
+                    query_tokens = 1 + step.drafts
             else:
                 for tile in range(ceil_div(row.count, PREFILL_TILE)):
                     offset = tile * PREFILL_TILE
                     end = row.position + min(offset + <int>PREFILL_TILE, row.count)
-                    self.tiles.push_back(AttentionTask(end, index, table, offset))
-            table += blocks
+                    self.tiles.push_back(AttentionTask(end, index, offset))
+            row.table = table
+            table += self.table_entries(step, row)
 
         cdef AttentionTask* task
         for index in range(<int>self.decodes.size()):
@@ -158,7 +160,7 @@ cdef class Planner:
             row = &step.rows[task.row]
             row.first_item = used
             for split in range(row.items):
-                items[used] = DecodeWork(row.token, row.position, task.table, split, row.items, row.count)
+                items[used] = DecodeWork(row.token, row.position, row.table, split, row.items, row.count)
                 used += 1
         memset(items + used, 0, (step.shape.decode_items - used) * sizeof(DecodeWork))
         return 0
@@ -172,7 +174,7 @@ cdef class Planner:
             task = &self.tiles[index]
             row = &step.rows[task.row]
             count = min(<int>PREFILL_TILE, row.count - task.offset)
-            items[used] = PrefillWork(row.token + task.offset, row.position + task.offset, task.table, count)
+            items[used] = PrefillWork(row.token + task.offset, row.position + task.offset, row.table, count)
             used += 1
         memset(items + used, 0, (step.shape.prefill_items - used) * sizeof(PrefillWork))
         return 0
@@ -182,7 +184,7 @@ cdef class Planner:
         cdef size_t used = step.rows.size()
         cdef int tokens = step.shape.tokens - step.tokens, samples = step.shape.samples - step.samples
         memcpy(rows, step.rows.data(), used * sizeof(Row))
-        rows[used] = Row(PADDING, step.tokens, tokens, 0, False, 0, step.samples, samples, 0, 0, 0)
+        rows[used] = Row(PADDING, step.tokens, tokens, 0, False, 0, step.samples, samples, 0, 0, 0, 0)
         memset(rows + used + 1, 0, (step.shape.rows - used) * sizeof(Row))
 
     cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil:
@@ -191,10 +193,16 @@ cdef class Planner:
         cdef Row* row
         for index in range(step.rows.size()):
             row = &step.rows[index]
-            entries = ceil_div(row.position + row.count, BLOCK_TOKENS)
+            entries = self.table_entries(step, row)
             memcpy(tables + used, self.batch.sequences[row.slot].tables[group].blocks.data(), entries * sizeof(int32_t))
             used += entries
         return used * sizeof(int32_t)
+
+    cdef int table_entries(self, const Step* step, const Row* row) noexcept nogil:
+        cdef int end = row.position + row.count
+        if step.lookahead:
+            end = cache_end(&self.batch.sequences[row.slot], end, step.lookahead)
+        return ceil_div(end, BLOCK_TOKENS)
 
     cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil:
         """Fill `order` with the tasks' indices, heaviest first, by a counting sort."""

@@ -9,10 +9,11 @@ cdef enum:
     BLOCK_TOKENS = 64
     PREFILL_TILE = 128
     PADDING = -1
+    MAX_DRAFTS = 15
 
 
 cdef struct Row:
-    int32_t slot, token, count, position, follows, rope_length, sample, samples, logprobs_at, first_item, items
+    int32_t slot, token, count, position, follows, rope_length, sample, samples, logprobs_at, table, first_item, items
 
 
 cdef struct Token:
@@ -72,7 +73,7 @@ cdef struct Sequence:
     int logprobs  # entries for each sampled token
     bint processed
     bint guided
-    bint has_drafts  # its latest step leaves draft tokens after its newest token
+    int drafts  # how many its latest step leaves after its newest token
     int eager_until  # see RequestSpec.eager_until
     int outputs_from  # the caller still wants outputs for these positions
     int outputs_until
@@ -108,9 +109,16 @@ cdef struct Step:
     bint has_eager_rows
     bint has_outputs
     bint has_adapters
-    bint drafts  # it ends by drafting tokens for the next step
+    int drafts  # how many it leaves for each sequence, and the most that it verifies for one
+    int lookahead  # the positions beyond each row that its drafter may write
     bint eager  # it is launched from Python, not replayed as a graph
     Shape shape
+
+
+# By their place in a row: the drafts that were compared with a sample, and those that equalled it.
+cdef struct DraftTally:
+    int tried[MAX_DRAFTS]
+    int kept[MAX_DRAFTS]
 
 
 cdef inline int ceil_div(int count, int size) noexcept nogil:
@@ -120,6 +128,11 @@ cdef inline int ceil_div(int count, int size) noexcept nogil:
 cdef inline int upper_length(const Sequence* sequence) noexcept nogil:
     """Its length if every token in flight is accepted."""
     return <int>sequence.keys.size() + sequence.pending
+
+
+cdef inline int cache_end(const Sequence* sequence, int end, int lookahead) noexcept nogil:
+    """How far a sequence's tables must reach in a step that computes it up to `end`."""
+    return min(end + lookahead, sequence.max_length)
 
 
 cdef inline bint is_decoding(const Row* row) noexcept nogil:

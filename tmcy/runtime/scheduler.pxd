@@ -1,5 +1,8 @@
+from libc.stdint cimport int64_t
+
 from tmcy.runtime.batch cimport Batch
 from tmcy.runtime.cache.manager cimport CacheManager
+from tmcy.runtime.draft_policy cimport DraftPolicy
 from tmcy.runtime.metrics_board cimport MetricsBoard
 from tmcy.runtime.records cimport Row, Sequence, Step
 
@@ -8,7 +11,9 @@ cdef class Scheduler:
     cdef readonly Batch batch
     cdef readonly CacheManager cache
     cdef readonly MetricsBoard board
-    cdef int prefill_budget, max_drafts
+    cdef DraftPolicy policy
+    cdef int prefill_budget
+    cdef int64_t context  # the positions that the latest step's rows held
 
     cdef int schedule(self, Step* step) except -1 nogil
     cdef int reclaim(self) except -1 nogil

@@ -1,9 +1,10 @@
 from tmcy.runtime.batch import Batch
 from tmcy.runtime.cache.manager import CacheManager
+from tmcy.runtime.draft_policy import DraftPolicy
 from tmcy.runtime.metrics_board import MetricsBoard
 
 class Scheduler:
-    def __init__(self, batch: Batch, cache: CacheManager, prefill_budget: int, max_drafts: int = 0) -> None: ...
+    def __init__(self, batch: Batch, cache: CacheManager, prefill_budget: int, policy: DraftPolicy) -> None: ...
     @property
     def batch(self) -> Batch: ...
     @property

@@ -3,7 +3,7 @@
 from libc.limits cimport INT_MAX
 
 from tmcy.runtime.progress cimport NOT_FINITE, Progress
-from tmcy.runtime.records cimport is_decoding, upper_length
+from tmcy.runtime.records cimport cache_end, is_decoding, upper_length
 from tmcy.runtime.sync cimport unix_microseconds
 
 
@@ -17,16 +17,15 @@ cdef class Scheduler:
     holds its peak.
 
     A step is scheduled before the previous one is read, so positions and blocks are for upper bounds.
-
-    Args:
-        max_drafts: the draft tokens that each step leaves for each of its sequences, and the next verifies.
+    Each step leaves as many drafts as `policy` says, and the next verifies them.
     """
 
-    def __cinit__(self, Batch batch not None, CacheManager cache not None, int prefill_budget, int max_drafts=0):
+    def __cinit__(self, Batch batch not None, CacheManager cache not None, int prefill_budget,
+                  DraftPolicy policy not None):
         self.batch = batch
         self.cache = cache
         self.board = MetricsBoard()
-        self.prefill_budget, self.max_drafts = prefill_budget, max_drafts
+        self.prefill_budget, self.policy = prefill_budget, policy
         self.report()
 
     cdef int schedule(self, Step* step) except -1 nogil:
@@ -36,7 +35,8 @@ cdef class Scheduler:
         cdef Sequence* sequence
         self.reclaim()
         self.batch.clear_step(step)
-        step.drafts = self.max_drafts > 0
+        step.drafts = self.policy.choose(&self.batch.tally, self.batch.order.size(), self.context)
+        step.lookahead, self.context = self.policy.lookahead, 0
         for rank in range(<int>self.batch.order.size()):
             slot = self.batch.order[rank]
             sequence = &self.batch.sequences[slot]
@@ -51,8 +51,8 @@ cdef class Scheduler:
             if sequence.computed + 1 < upper_length(sequence):
                 count = self.chunk_size(sequence, budget)
                 budget -= count
-            elif sequence.has_drafts:
-                count = min(1 + self.max_drafts, room_for_samples(sequence))
+            elif sequence.drafts:
+                count = min(1 + min(sequence.drafts, step.drafts), room_for_samples(sequence))
             else:
                 count = 1
             if count and self.make_room(sequence, rank, count, False):
@@ -107,7 +107,7 @@ cdef class Scheduler:
         if sequence.running:
             self.cache.preempt(sequence)
         sequence.salt.variant, sequence.rope_length = sequence.later_variant, sequence.keys.size()
-        sequence.recompute_past, sequence.has_drafts = INT_MAX, False
+        sequence.recompute_past, sequence.drafts = INT_MAX, 0
         return 1
 
     cdef int chunk_size(self, const Sequence* sequence, int budget) noexcept nogil:
@@ -118,7 +118,8 @@ cdef class Scheduler:
 
         One that is `starting` displaces only those of a lower priority.
         """
-        cdef int missing = self.cache.missing(sequence, sequence.computed + count)
+        cdef int end = cache_end(sequence, sequence.computed + count, self.policy.lookahead)
+        cdef int missing = self.cache.missing(sequence, end)
         cdef int last = self.batch.order.size() - 1
         cdef Sequence* victim
         while missing and missing > self.cache.pool.available():
@@ -128,7 +129,7 @@ cdef class Scheduler:
             if victim.running:
                 self.preempt(victim)
             last -= 1
-        self.cache.reserve(sequence, sequence.computed + count)
+        self.cache.reserve(sequence, end)
         return 1
 
     cdef int preempt(self, Sequence* sequence) except -1 nogil:
@@ -136,7 +137,7 @@ cdef class Scheduler:
             preempted = &(<Progress>sequence.progress).metrics.preempted
             preempted.store(preempted.load() + 1)
             self.board.current.preemptions += 1
-        sequence.has_drafts = False
+        sequence.drafts = 0
         return self.cache.preempt(sequence)
 
     cdef int add_row(self, Step* step, int slot, int count) except -1 nogil:
@@ -146,7 +147,8 @@ cdef class Scheduler:
         if not samples:
             self.board.current.partial_prefills += 1
         self.batch.add_row(step, slot, count, samples if length < sequence.max_length else 0)
-        sequence.has_drafts = step.drafts and samples and takes_drafts(sequence)
+        sequence.drafts = step.drafts if samples and takes_drafts(sequence) else 0
+        self.context += sequence.computed
         return 0 if is_decoding(&step.rows.back()) else self.cache.share_prefill(sequence)
 
 

@@ -30,6 +30,7 @@ cdef struct BatchDescriptor:
     int phase
     int stages
     Shape shape
+    int drafts
     bint processed, logprobs, guided, adapters
 
 
@@ -41,7 +42,7 @@ cdef class StepLoop:
         host.admit(phase)                requests wait and a slot is vacant
         host.capture(descriptor)         a graph is needed for the first time; returns its address
         host.launch(descriptor, rows)    the step is too large for a graph, or `rows` need the host in mid-pass
-        host.constrain(phase, rows)      `rows` need grammar masks; returns the slots that failed, and the late
+        host.constrain(phase, rows, n)   `rows`, of n, need masks; returns the slots that failed, and the late
         host.write_outputs(phase, rows)  after the step's kernels, the callers of `rows` want outputs
         host.release(slots)              requests with a grammar or arrays leave; returns those that overflowed
 
@@ -162,7 +163,9 @@ cdef class StepLoop:
         """SETUP, FORWARD and FETCH."""
         cdef Step* step = &phase.step
         cdef int model = TARGET | HEAD if step.samples else TARGET
-        cdef int generation = 0 if not step.samples else VERIFY | DRAFT if step.drafts else VERIFY
+        cdef int generation = VERIFY if step.samples else 0
+        if step.tokens and (step.lookahead or step.samples and step.drafts):  # a drafter's cache must keep up
+            generation |= DRAFT
         self.figures.steps += 1
         self.figures.overlapped_steps += not self.batch.in_flight.empty()
         self.batch.submit(phase)
@@ -184,11 +187,11 @@ cdef class StepLoop:
 
     cdef int launch(self, Phase phase, int stages) except -1 nogil:
         cdef Step* step = &phase.step
-        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, False, False, False, False)
+        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, 0, False, False, False, False)
         descriptor.adapters = step.has_adapters and (stages & TARGET) != 0
         if stages & VERIFY:
             descriptor.processed, descriptor.guided = step.processed, step.guided
-            descriptor.logprobs = step.logprob_entries > 0
+            descriptor.logprobs, descriptor.drafts = step.logprob_entries > 0, step.drafts
         if step.eager:
             return self.launch_eagerly(step, descriptor)
         self.graph_key.assign(<const char*>&descriptor, sizeof(descriptor))
@@ -277,7 +280,7 @@ cdef class StepLoop:
             if row.samples and sequence.guided and not sequence.ending:
                 rows.append(row[0])
                 indices[row.slot] = index
-        failed, late = self.host.constrain(phase.index, rows)
+        failed, late = self.host.constrain(phase.index, rows, phase.step.rows.size())
         for slot in failed:
             self.batch.c_end(slot, FAILED)
         for slot in late:

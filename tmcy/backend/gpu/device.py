@@ -17,6 +17,7 @@ from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
 from tmcy.backend.gpu import arrays, attention, attention_tiling, files, latent_tiling, memory, quantized
 from tmcy.backend.gpu.calls import call
+from tmcy.backend.gpu.draft_ops import CudaDraftOps
 from tmcy.backend.gpu.latent_attention import CudaLatentOps
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.model_ops import CudaModelOps
@@ -164,6 +165,9 @@ class CudaDevice:
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
         return NcclCollectives(self.launcher, group, arena, gather_shape)
+
+    def draft_ops(self, dtype: DTypeLike) -> CudaDraftOps:
+        return CudaDraftOps(self.launcher, np.dtype(dtype))
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> CudaSamplingOps:
         return CudaSamplingOps(self.launcher, vocab, arena, max_rows)

@@ -24,6 +24,10 @@ def rowwise(dtype: np.dtype) -> Variant:
     return _typed("rowwise.cu", dtype)
 
 
+def drafts(dtype: np.dtype) -> Variant:
+    return _typed("drafts.cu", dtype)
+
+
 def experts(dtype: np.dtype, routing: Routing) -> Variant:
     choice = {"SIGMOID": routing.sigmoid, "GROUPS": routing.groups, "TOP_GROUPS": routing.top_groups}
     return _typed("experts.cu", dtype, EXPERTS=routing.experts, CHOSEN=routing.top_k, **choice)

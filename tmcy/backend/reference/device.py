@@ -20,6 +20,7 @@ from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.backend.reference import attention, latent_attention
 from tmcy.backend.reference.collectives import ReferenceCollectives
+from tmcy.backend.reference.draft_ops import ReferenceDraftOps
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
 from tmcy.backend.reference.quantization import dequantize
@@ -153,6 +154,9 @@ class ReferenceDevice:
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> ReferenceCollectives:
         return ReferenceCollectives(self.driver, group)
+
+    def draft_ops(self, dtype: DTypeLike) -> ReferenceDraftOps:
+        return ReferenceDraftOps(self.driver)
 
     def sampling_ops(self, vocab: int, arena: Arena, *, max_rows: int) -> ReferenceSamplingOps:
         return ReferenceSamplingOps(self.driver, vocab)

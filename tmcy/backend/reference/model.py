@@ -25,7 +25,7 @@ from tmcy.backend.quantized import Quantized
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 
 
-def _rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
+def rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
     if norm is None:
         return x
     gamma = np.float32(norm.offset) + (0 if norm.weight is None else norm.weight)
@@ -106,7 +106,7 @@ class ReferenceModelOps(Queueing):
 
     @queued
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
-        out[...] = _rms_norm(x if samples is None else x[samples[:, 0]], norm)
+        out[...] = rms_norm(x if samples is None else x[samples[:, 0]], norm)
 
     @queued
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
@@ -167,18 +167,18 @@ class ReferenceModelOps(Queueing):
         if not isinstance(x, Normed):
             return x
         if x.partial is None:
-            return _rms_norm(x.array, x.norm)
-        if self._driver.strict and not np.array_equal(x.partial[0], _rms_norm(x.array, x.norm), equal_nan=True):
+            return rms_norm(x.array, x.norm)
+        if self._driver.strict and not np.array_equal(x.partial[0], rms_norm(x.array, x.norm), equal_nan=True):
             raise ValueError("a Normed is read after its stream has changed, or after a later AddResidual")
         return x.partial[0]
 
     def _finish(self, y: np.ndarray, epilogue: Epilogue) -> None:
         if isinstance(epilogue, AddResidual):
-            epilogue.stream[...] += np.float32(epilogue.scale) * _rms_norm(y, epilogue.post_norm)
+            epilogue.stream[...] += np.float32(epilogue.scale) * rms_norm(y, epilogue.post_norm)
             if epilogue.stream_scale is not None:
                 epilogue.stream[...] *= epilogue.stream_scale
             if epilogue.norm:
-                self._normed[0] = _rms_norm(epilogue.stream, epilogue.norm)
+                self._normed[0] = rms_norm(epilogue.stream, epilogue.norm)
         else:
             (epilogue.out if isinstance(epilogue, Store) else epilogue.memory)[:, : y.shape[1]] = y
 

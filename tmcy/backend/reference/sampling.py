@@ -154,13 +154,12 @@ class ReferenceSamplingOps(Queueing):
         closed = set()  # slots that keep no more rows
         for row in _rows(samples, state):
             token, outcome = sampled[row.number]
+            draft, state.history[row.slot, row.length] = state.history[row.slot, row.length], token
             if row.slot in closed:
                 sampled[row.number, 1] = Outcome.DISCARDED
                 continue
-            draft = state.history[row.slot, row.length]
             state.lengths[row.slot] = row.length + (outcome == Outcome.CONTINUE)
             if outcome == Outcome.CONTINUE:
-                state.history[row.slot, row.length] = token
                 if token in _rules_in_force(row, state, RuleKind.STOP)["token"]:
                     sampled[row.number, 1] = Outcome.STOP
                 elif row.length + 1 >= row.settings["max_length"]:

@@ -11,8 +11,8 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestSpec, RequestState
 from tmcy.engine.ranks.rank_engine import RankEngine
 from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
-from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.progress import Progress
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.signal_queue import SignalQueue
@@ -27,7 +27,7 @@ class Follower(RankEngine):
 
     def __init__(
         self,
-        weights: ModelWeights,
+        store: WeightStore,
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
@@ -40,7 +40,7 @@ class Follower(RankEngine):
         self._requests: dict[int, RequestState] = {}  # by ticket; the loop only borrows them
         self._new_requests: list[RequestState] = []
         self._endings: list[tuple[int, int]] = []
-        super().__init__(weights, device, grammars, config, groups, (RequestQueue(0), self._signals))
+        super().__init__(store, device, grammars, config, groups, (RequestQueue(0), self._signals))
 
     def take(self, count: int, nbytes: int) -> list[RequestState]:
         return self._new_requests

@@ -14,8 +14,8 @@ from tmcy.core.request import RequestSpec, RequestState
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.ranks.rank_engine import RankEngine
 from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
-from tmcy.models.weights.model_weights import ModelWeights
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Leader(RankEngine):
 
     def __init__(
         self,
-        weights: ModelWeights,
+        store: WeightStore,
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
@@ -52,7 +52,7 @@ class Leader(RankEngine):
         self._lock = threading.RLock()
         self._tasks: list[EngineTask] = []
         self._running = True
-        super().__init__(weights, device, grammars, config, groups, (self._queue, gateway.signals))
+        super().__init__(store, device, grammars, config, groups, (self._queue, gateway.signals))
 
     def take(self, count: int, nbytes: int) -> list[RequestState]:
         requests = self._gateway.take(self._replica, count, nbytes)

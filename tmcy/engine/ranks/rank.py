@@ -54,7 +54,7 @@ class Rank:
             if config.tp > 1:
                 self.world.barrier(SLOW * config.rank_timeout)
                 groups = Groups(*(self.world.split(self.world.rank // config.tp) for _ in Groups._fields))
-            common = self.store.weights, self.device, grammars, config, groups
+            common = self.store, self.device, grammars, config, groups
             with self.device.activate():
                 if self.position == 0:
                     self.engine = Leader(*common, gateway=gateway, replica=self.replica)

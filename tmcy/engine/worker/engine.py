@@ -13,8 +13,8 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestState
 from tmcy.engine.worker.executor import Groups, ModelExecutor
 from tmcy.engine.worker.limits import SLOW, Limits, cache_entries, size_text
+from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
-from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.cache.manager import CacheManager
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler
@@ -36,7 +36,7 @@ class Engine(ABC):
 
     def __init__(
         self,
-        weights: ModelWeights,
+        store: WeightStore,
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
@@ -49,12 +49,12 @@ class Engine(ABC):
         self.workspace, self.cache = device.arena(), device.arena()
         group = groups.control
         try:
-            self._executor = self._make_executor(weights, grammars, groups)
+            self._executor = self._make_executor(store, grammars, groups)
             layout, patience = self._executor.cache_layout, SLOW * config.rank_timeout
             group.barrier(patience)  # ranks that share a device must all have their workspaces by now
             entries = cache_entries(config, device, layout.block_bytes * len(layout.groups))
             blocks = group.all_reduce(entries, "min") * len(layout.groups)
-            self._executor.model.transformer.bind_caches(layout.allocate(self.cache, blocks))
+            self._executor.model.bind_caches(layout.allocate(self.cache, blocks))
             group.barrier(patience)
         except BaseException:
             if hasattr(self, "_executor"):
@@ -64,7 +64,8 @@ class Engine(ABC):
             raise
         self.session_len = layout.longest_sequence(blocks, self.limits.session_len)
         self._cache_manager = CacheManager(layout.groups, blocks)
-        scheduler = Scheduler(self._executor.batch, self._cache_manager, self.limits.prefill_tokens)
+        batch, policy = self._executor.batch, self._executor.model.draft_policy
+        scheduler = Scheduler(batch, self._cache_manager, self.limits.prefill_tokens, policy)
         self.board = scheduler.board
         self._loop = StepLoop(*queues, scheduler, self._executor.planner, lockstep=group.n_ranks > 1)
         self._thread = threading.Thread(target=self._serve, name="tmcy-engine", daemon=True)
@@ -127,10 +128,10 @@ class Engine(ABC):
             self._cache_manager.forget(salt)
         self._loop.report()
 
-    def _make_executor(self, weights: ModelWeights, grammars: Grammars, groups: Groups) -> ModelExecutor:
+    def _make_executor(self, store: WeightStore, grammars: Grammars, groups: Groups) -> ModelExecutor:
         free, limits = self.device.free_bytes(), self.limits
         try:
-            return ModelExecutor(self, weights, self.device, self.workspace, grammars, limits, groups)
+            return ModelExecutor(self, store, self.device, self.workspace, grammars, limits, groups)
         except MemoryError as error:
             raise MemoryError(
                 f"the workspace needs more than the {size_text(free)} that the weights leave on {self.device.name} "

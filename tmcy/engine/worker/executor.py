@@ -12,18 +12,19 @@ from tmcy.backend.interface import Arena, Device, Handle
 from tmcy.backend.layouts import Row, StepPlan
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import COPY, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
+from tmcy.core.cache_spec import PagedCacheSpec
+from tmcy.core.keys import COPY, DRAFTS, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
 from tmcy.core.mirror import Mirror
 from tmcy.core.request import RequestState
 from tmcy.core.sampling_params import MAX_PACKED_BYTES
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.worker.cache_layout import CacheLayout
 from tmcy.engine.worker.limits import Limits
+from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
-from tmcy.generation.keys import FAILED_SLOTS, FEATURES, LATE_SLOTS, Features
+from tmcy.generation.keys import FAILED_SLOTS, FEATURES, HAS_OTHER_ROWS, LATE_SLOTS, Features
 from tmcy.models.language_model import LanguageModel
 from tmcy.models.output_processor import OVERFLOWED_SLOTS
-from tmcy.models.weights.model_weights import ModelWeights
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.planner import Planner
 
@@ -59,7 +60,7 @@ class ModelExecutor:
     def __init__(
         self,
         source: Source,
-        weights: ModelWeights,
+        store: WeightStore,
         device: Device,
         arena: Arena,
         grammars: Grammars,
@@ -68,7 +69,7 @@ class ModelExecutor:
     ) -> None:
         self._source, self._device = source, device
         self.model = LanguageModel(
-            weights,
+            store.weights,
             device,
             arena,
             grammars,
@@ -78,25 +79,31 @@ class ModelExecutor:
             phases=limits.phases,
             tp_group=groups.control,
             data_group=groups.data,
+            max_samples=limits.max_samples,
+            speculation=store.speculation,
+            draft_weights=store.draft_weights,
         )
         transformer, self.batch = self.model.transformer, self.model.generation.batch
         self._collectives = transformer.collectives
-        self.cache_layout = CacheLayout(transformer.cache_specs)
+        self.cache_layout = CacheLayout(self.model.cache_specs)
+        if store.speculation and not all(isinstance(spec, PagedCacheSpec) for spec in self.model.cache_specs):
+            raise ValueError("speculative_config is not supported with recurrent layers, which cannot undo a draft")
+        split = min((model.split_policy for model in self.model.transformers), key=lambda policy: policy.items)
         self.planner = Planner(
             self.batch,
             groups=len(self.cache_layout.groups),
             window=self.cache_layout.window,
             max_tokens=limits.max_tokens,
-            max_samples=limits.max_batch_size,
+            max_samples=limits.max_samples,
             max_length=limits.session_len,
-            split_items=transformer.split_policy.items,
-            split_min_blocks=transformer.split_policy.min_blocks,
+            split_items=split.items,
+            split_min_blocks=split.min_blocks,
             max_graph_tokens=transformer.max_graph_tokens,
         )
         self.planner.bind(Mirror(device, arena, (self.planner.nbytes // 4,)) for _ in self.batch.phases)
         self._streams = _, self.compute_stream, _ = [device.stream() for _ in range(3)]
         for phase in self.batch.phases:
-            staging = 4 * (limits.session_len + limits.max_batch_size) + MAX_PACKED_BYTES + _SPARE_STAGING
+            staging = 4 * limits.session_len + MAX_PACKED_BYTES + _SPARE_STAGING
             phase.uploads = BatchCopy(device.driver, device.pinned((staging,), np.uint8))
             phase.use_streams(*(stream.ptr for stream in self._streams))
         self._graphs: list[Handle] = []
@@ -104,7 +111,7 @@ class ModelExecutor:
     def admit(self, phase: int) -> None:
         """ADD as many waiting requests as there is room for. This never gives up the GIL."""
         copy, new = self.batch.phases[phase].uploads, []
-        for state in self._source.take(self.batch.vacancies, copy.room - 4 * self.batch.vacancies):
+        for state in self._source.take(self.batch.vacancies, copy.room):
             assert state.spec is not None
             new.append(NewRequest(self.batch.add(state.spec, state.progress), state.spec, state))
         self.model.run(BatchOp.ADD, phase, TensorMap({COPY: copy, NEW_REQUESTS: new}))
@@ -123,10 +130,12 @@ class ModelExecutor:
         tables = arrays.pop("block_tables")
         env[PLANS] = [StepPlan(**arrays, blocks=table, max_query_tokens=shape["query_tokens"]) for table in tables]
         env[FEATURES] = Features(descriptor["processed"], descriptor["logprobs"], descriptor["guided"])
+        env[DRAFTS] = descriptor["drafts"]
         self.model.run_stages(descriptor["stages"], phase, env)
 
-    def constrain(self, phase: int, rows: Sequence[Record]) -> tuple[list[int], list[int]]:
+    def constrain(self, phase: int, rows: Sequence[Record], step_rows: int) -> tuple[list[int], list[int]]:
         env = TensorMap({COPY: self.batch.phases[phase].uploads, HOST_ROWS: _as_rows(rows)})
+        env[HAS_OTHER_ROWS] = step_rows > len(rows)
         self.model.run(BatchOp.SETUP, phase, env)
         return env[FAILED_SLOTS], env[LATE_SLOTS]
 

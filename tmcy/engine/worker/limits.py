@@ -15,6 +15,9 @@ SLOW = 10
 MAX_SHARED_BLOCKS = 2**18
 """A share of free memory never gives more blocks than this: 16 million tokens, which the host must index."""
 
+MAX_VERIFIED_TOKENS = 512
+"""Drafts never bring a step beyond this many rows of logits. So large a step is bound by arithmetic."""
+
 CPU_CACHE_BYTES = 2 << 30
 """On the CPU, a share of free memory never gives more than this, unless `cache_max_bytes` does."""
 
@@ -29,16 +32,19 @@ class Limits:
     max_batch_size: int
     prefill_tokens: int
     phases: int
+    max_samples: int
 
     @staticmethod
     def of(config: TurbomindEngineConfig) -> Limits:
         assert config.session_len and config.max_batch_size, "the config must have been resolved"
         prefill_tokens = min(config.max_prefill_token_num, config.session_len * config.max_batch_size)
-        return Limits(config.session_len, config.max_batch_size, prefill_tokens, 2 if config.async_ else 1)
+        rows, drafts = config.max_batch_size, config.speculation and config.speculation.num_speculative_tokens or 0
+        samples = max(rows, min(rows * (1 + drafts), MAX_VERIFIED_TOKENS))
+        return Limits(config.session_len, rows, prefill_tokens, 2 if config.async_ else 1, samples)
 
     @property
     def max_tokens(self) -> int:
-        return self.prefill_tokens + self.max_batch_size
+        return self.prefill_tokens + self.max_samples
 
 
 def default_batch_size(device: Device) -> int:

@@ -6,15 +6,18 @@ import itertools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
+from tmcy.checkpoint import locate
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.worker.limits import size_text
 from tmcy.models.config import ModelConfig, read_config
+from tmcy.models.drafters import read_drafter
 from tmcy.models.weights.model_weights import ModelWeights
 
 logger = logging.getLogger(__name__)
@@ -33,11 +36,25 @@ def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:
     )
 
 
+class DrafterCheckpoint(NamedTuple):
+    directory: Path
+    config: ModelConfig
+
+
+def drafter_checkpoint(config: TurbomindEngineConfig, directory: Path, target: ModelConfig) -> DrafterCheckpoint | None:
+    """The drafter that has weights, if the engine has one. `directory` is the target's."""
+    if not config.speculation or not config.speculation.model:
+        return None
+    found = locate(config.speculation.model, None, config.download_dir, weights=config.load_format != "random")
+    return DrafterCheckpoint(found, read_drafter(config.speculation.method, found, target, directory))
+
+
 class WeightStore:
     """Call its methods with the device active and no step in flight. Their writes are complete on return.
 
     Attributes:
         version: 0 for the weights as they were first filled; each later change takes the next number.
+        draft_weights: the drafter's, which always come from its own checkpoint.
     """
 
     def __init__(
@@ -48,8 +65,10 @@ class WeightStore:
         config: TurbomindEngineConfig,
         rank: int = 0,
         ranks: int = 1,
+        drafter: DrafterCheckpoint | None = None,
     ) -> None:
         self._directory, self._device, self._config = directory, device, config
+        self._drafter, self.speculation = drafter, config.speculation
         self._versions = itertools.count(1)
         self._torn: set[str] = set()  # being written
         self._lent: list[str] = []  # unfilled when the caller got them to edit
@@ -60,6 +79,7 @@ class WeightStore:
         self.arena = device.arena()
         try:
             self.weights = self._allocate(model, rank, ranks)
+            self.draft_weights = self._allocate(drafter.config, rank, ranks) if drafter else None
             self._fill()
         except BaseException:
             self.close()
@@ -106,6 +126,8 @@ class WeightStore:
         self.resident = False
         if not keep:
             self.weights.discard()
+            if self.draft_weights:
+                self.draft_weights.discard()
             self._torn.clear()
             self._lent.clear()
             self._discarded = True
@@ -152,14 +174,19 @@ class WeightStore:
             raise shortage from error
 
     def _fill(self) -> None:
-        if self._config.empty_init:
-            return
-        if self._config.load_format == "random":
-            self.weights.randomize()
-        else:
-            self.weights.load(self._directory)
+        if self._drafter and self.draft_weights:
+            self._fill_from(self._drafter.directory, self.draft_weights)
+            self.draft_weights.process()
+        if not self._config.empty_init:
+            self._fill_from(self._directory, self.weights)
+            self.version = 0
         self._finish()
-        self.version = 0
+
+    def _fill_from(self, directory: Path, weights: ModelWeights) -> None:
+        if self._config.load_format == "random":
+            weights.randomize()
+        else:
+            weights.load(directory)
 
     def _forget_lent(self, names: Iterable[str]) -> None:
         filled = set(names)

@@ -47,6 +47,7 @@ class Attention:
         qkv: the three modules; or two, if the keys before their norm and RoPE are the values; or one that holds
             all queries, then all keys, then all values.
         interleaved: the one module holds, for each KV head in turn, its queries, its key and its value.
+        inputs: the width of its input, if that is not the residual stream's.
         gate: a module without a bias, whose sigmoid multiplies the heads' outputs.
     """
 
@@ -67,6 +68,7 @@ class Attention:
     interleaved: bool = False
     gate: str | None = None
     output: str = "o_proj"
+    inputs: int | None = None
 
     def build(self, weights: WeightBuilder, layer: str) -> AttentionBlock:
         parent, hidden, size = f"{layer}.{self.module}", weights.hidden, self.head_dim
@@ -76,8 +78,9 @@ class Attention:
             weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, self._layout, *self.query_growth
         )
 
+        inputs = Share.whole(self.inputs or hidden.size)
         parts = [
-            Part(f"{parent}.{name}", (total * size, hidden.size), own.times(size), hidden, biased=name != self.gate)
+            Part(f"{parent}.{name}", (total * size, inputs.size), own.times(size), inputs, biased=name != self.gate)
             for name, total, own in self._projections(queries, keys)
         ]
         qkv = weights.linear(parts, bias=self.qkv_bias)

@@ -167,8 +167,8 @@ class WeightBuilder:
         """Layers with equal configs share a table. The ops of `shape` compute its angles."""
         index = _index(self._rope_configs, config)
         if index == len(self.ropes):
-            long = self._constant(config.long_frequencies) if config.long_frequencies else None
-            frequencies = self._constant(config.frequencies)
+            long = self.constant(config.long_frequencies) if config.long_frequencies else None
+            frequencies = self.constant(config.frequencies)
             rope = Rope(frequencies, config.amplitude, config.dynamic_factor, config.original_length, long)
             self.ropes.append((rope, shape))
         return index
@@ -222,7 +222,7 @@ class WeightBuilder:
     def _quantized(self, format: WeightFormat, shape: tuple[int, int]) -> Array:
         return self._memory and self._memory[0].quantized(format, shape, self.dtype, self._memory[1])
 
-    def _constant(self, values: Sequence[float]) -> Array:
+    def constant(self, values: Sequence[float]) -> Array:
         array = self._memory and self._memory[1].empty((len(values),), np.float32)
         self.constants.append((array, np.array(values, np.float32)))
         return array

@@ -1,7 +1,7 @@
 """The kinds of cache. Each says which blocks a sequence needs; the bookkeeping follows from that."""
 
 from tmcy.runtime.cache.prefix_tree cimport NONE
-from tmcy.runtime.records cimport BLOCK_TOKENS, BlockTable, ceil_div
+from tmcy.runtime.records cimport BLOCK_TOKENS, MAX_DRAFTS, BlockTable, ceil_div
 
 
 cdef class CacheGroup:
@@ -101,7 +101,8 @@ cdef class WindowGroup(CacheGroup):
         return max(0, position - self.window + 1) // BLOCK_TOKENS
 
     cdef int c_peak(self, int length, int chunk) noexcept nogil:
-        return min(ceil_div(length, BLOCK_TOKENS), ceil_div(min(self.window, length) + chunk, BLOCK_TOKENS) + 1)
+        cdef int span = min(self.window, length) + chunk + MAX_DRAFTS  # a drafter writes ahead of the chunk
+        return min(ceil_div(length, BLOCK_TOKENS), ceil_div(span, BLOCK_TOKENS) + 1)
 
     cdef int entries(self, const Sequence* sequence, int end) noexcept nogil:
         return ceil_div(end, BLOCK_TOKENS)

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from tmcy.runtime.cache.groups cimport CacheGroup
 from tmcy.runtime.cache.prefix_tree cimport NONE
-from tmcy.runtime.records cimport BLOCK_TOKENS, ceil_div
+from tmcy.runtime.records cimport BLOCK_TOKENS, MAX_DRAFTS, ceil_div
 
 
 cdef class CacheManager:
@@ -66,12 +66,12 @@ cdef class CacheManager:
 
     cdef int fitting_chunk(self, const Sequence* sequence, int count) noexcept nogil:
         """`count` tokens of a prompt, or fewer if its windows and that many together would exceed the pool."""
-        cdef int peak
+        cdef int peak, length = min(<int>sequence.keys.size() + MAX_DRAFTS, sequence.max_length)
         cdef void* group
         while count > BLOCK_TOKENS:
             peak = 0
             for group in self.groups:
-                peak += (<CacheGroup>group).c_peak(sequence.keys.size(), count)
+                peak += (<CacheGroup>group).c_peak(length, count)
             if peak <= self.pool.total:
                 break
             count = max(<int>BLOCK_TOKENS, count // 2)

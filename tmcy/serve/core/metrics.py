@@ -24,6 +24,8 @@ _SCHEDULE = {
     "active_blocks": "Blocks held by running sequences",
     "cached_blocks": "Blocks kept for their prefix",
     "free_blocks": "Blocks that hold nothing",
+    "draft_tokens": "Draft tokens verified so far",
+    "accepted_tokens": "Draft tokens that became output",
 }
 
 

@@ -1,0 +1,138 @@
+// What drafters need besides a model's own kernels. Drafts live in a slot's history, after its length.
+#include "common/layouts.cuh"
+#include "common/rows.cuh"
+
+// The slots of a step's rows, after `commit`.
+struct Sequences {
+    const Row* rows;
+    const int* lengths;
+    const Settings* settings;
+    int* history;
+    int history_stride;
+
+    // How many drafts the row's sequence can use: none before it samples or under a grammar, and none for
+    // its last token, which nothing follows.
+    INLINE int room(const Row& row) const {
+        if (row.samples == 0 || row.slot == PADDING || settings[row.slot].guided) return 0;
+        return settings[row.slot].max_length - 1 - lengths[row.slot];
+    }
+};
+
+struct LookUpArgs {
+    Sequences sequences;
+    int count;
+    int longest_match;
+};
+
+// Drafts what followed the longest earlier occurrence of the history's end, the latest among equals.
+// A block owns a row, and a thread tries every blockDim.x-th place at which an occurrence could end.
+extern "C" __global__ void look_up(const __grid_constant__ LookUpArgs args) {
+    take_turn();
+    const Row row = args.sequences.rows[blockIdx.x];
+    const int count = min(args.count, args.sequences.room(row));
+    if (count <= 0) return;
+    int* history = args.sequences.history + i64(row.slot) * args.sequences.history_stride;
+    const int length = args.sequences.lengths[row.slot], newest = history[length - 1];
+
+    u64 best = length - 1;  // the match's length, above the position that follows it
+#pragma unroll 4
+    for (int end = 1 + threadIdx.x; end < length; end += blockDim.x) {
+        if (history[end - 1] != newest) continue;
+        int match = 1;
+        while (match < min(args.longest_match, end) && history[end - 1 - match] == history[length - 1 - match]) ++match;
+        best = max(best, u64(match) << 32 | end);
+    }
+    const int start = int(max_over_block(best));
+    if (threadIdx.x < count) history[length + threadIdx.x] = history[start + threadIdx.x % (length - start)];
+}
+
+struct PlanPassArgs {
+    Sequences sequences;
+    const Token* step_tokens;
+    Token* tokens;
+    Sample* samples;
+    DecodeWork* decode_work;
+    int index;
+    int shift;
+    int most_splits;
+    int min_blocks;
+};
+
+// Plans the pass that gives each row its `index`-th draft. A warp owns a row and its `most_splits` work items.
+extern "C" __global__ void plan_pass(const __grid_constant__ PlanPassArgs args) {
+    const int number = blockIdx.x;
+    const Row row = args.sequences.rows[number];
+    bool wanted = args.index < args.sequences.room(row);
+    const int length = wanted ? args.sequences.lengths[row.slot] + args.index : 0;
+    const int position = length - 1 - args.shift;
+    int token = number;
+    if (wanted && args.index < args.shift) {  // the step itself has computed that position
+        token = row.token + position - args.step_tokens[row.token].position;
+        wanted = token >= row.token;
+    }
+    if (threadIdx.x == 0) {
+        args.tokens[number] =
+            wanted ? Token{row.slot, position, max(row.rope_length, position + 1)} : Token{PADDING, 0, 1};
+        args.samples[number] = wanted ? Sample{token, row.slot, length, 0} : Sample{0, PADDING, 0, 0};
+    }
+    const int splits = wanted ? min(args.most_splits, ceil_div(position / BLOCK_TOKENS + 1, args.min_blocks)) : 0;
+    for (int split = threadIdx.x; split < args.most_splits; split += 32)
+        args.decode_work[number * args.most_splits + split] =
+            split < splits ? DecodeWork{number, position, row.table, split, splits, 1} : DecodeWork{};
+}
+
+struct PlaceArgs {
+    const Half* x;
+    const Sample* samples;  // the rows to take, or null for all
+    Half* out;
+    RowNorm norm;
+    int normed;
+    int width;
+    int out_width;
+    int first_column;
+};
+
+// Copies rows, normed or not, into some of the columns of wider ones. A block owns a row.
+extern "C" __global__ void place(const __grid_constant__ PlaceArgs args) {
+    take_turn();
+    const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * args.width;
+    Half* out = args.out + i64(blockIdx.x) * args.out_width + args.first_column;
+    if (args.normed)
+        args.norm.apply(row, args.width, [&](int column, const float (&y)[8]) { store(out + column, pack(y)); });
+    else for_each_chunk(args.width, [&](int column) { store(out + column, load<8>(row + column)); });
+}
+
+struct MapLogitsArgs {
+    const float* logits;
+    const float* sources;
+    float* out;
+    int vocab;
+    int stride;
+    int out_stride;
+};
+
+// out[row, id] = logits[row, sources[id]], or -inf where that is negative. Grid: (slices of the ids, rows).
+extern "C" __global__ void map_logits(const __grid_constant__ MapLogitsArgs args) {
+    take_turn();
+    for (int id = blockIdx.x * blockDim.x + threadIdx.x; id < args.vocab; id += gridDim.x * blockDim.x) {
+        const int source = int(args.sources[id]);
+        args.out[i64(blockIdx.y) * args.out_stride + id] =
+            source < 0 ? -INF : args.logits[i64(blockIdx.y) * args.stride + source];
+    }
+}
+
+struct WriteDraftsArgs {
+    const Sample* samples;
+    const SampledToken* sampled;
+    int* history;
+    int history_stride;
+    int rows;
+};
+
+// A thread owns a row.
+extern "C" __global__ void write_drafts(const __grid_constant__ WriteDraftsArgs args) {
+    take_turn();
+    const int row = blockIdx.x * blockDim.x + threadIdx.x;
+    if (row >= args.rows || args.samples[row].slot == PADDING) return;
+    args.history[i64(args.samples[row].slot) * args.history_stride + args.samples[row].length] = args.sampled[row].token;
+}

@@ -1,0 +1,78 @@
+"""What drafters need, one row at a time. `DraftOps` says what each op does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tmcy.backend.draft_ops import LONGEST_MATCH
+from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, SETTINGS, Array, Row, SlotState, SplitPolicy, StepPlan
+from tmcy.backend.model_ops import Norm
+from tmcy.backend.reference.model import rms_norm
+from tmcy.backend.reference.streams import Queueing, queued
+from tmcy.backend.rounding import ceil_div
+
+
+def _room(row: Row, state: SlotState) -> int:
+    """How many drafts the row's sequence can use."""
+    if not row.samples or row.slot == PADDING:
+        return 0
+    settings = state.settings[row.slot].view(SETTINGS)[0]
+    return 0 if settings["guided"] else settings["max_length"] - 1 - state.lengths[row.slot]
+
+
+class ReferenceDraftOps(Queueing):
+    @queued
+    def look_up(self, rows: Array, state: SlotState, count: int) -> None:
+        for row in map(Row._make, rows.tolist()):
+            if (wanted := min(count, _room(row, state))) <= 0:
+                continue
+            history, length = state.history[row.slot], state.lengths[row.slot]
+            start, ends = length - 1, np.arange(1, length)
+            for back in range(1, min(LONGEST_MATCH, length) + 1):
+                ends = ends[ends >= back]
+                if not len(ends := ends[history[ends - back] == history[length - back]]):
+                    break
+                start = ends[-1]
+            history[length : length + wanted] = np.resize(history[start:length], wanted)
+
+    @queued
+    def plan_pass(
+        self,
+        rows: Array,
+        step: StepPlan,
+        state: SlotState,
+        split: SplitPolicy,
+        *,
+        index: int,
+        shift: int,
+        out: StepPlan,
+    ) -> None:
+        out.tokens[:], out.samples[:], out.decode_work[:] = (PADDING, 0, 1), (0, PADDING, 0, 0), 0
+        most_splits = len(out.decode_work) // len(rows)
+        for number, row in enumerate(map(Row._make, rows.tolist())):
+            if index >= _room(row, state):
+                continue
+            length = state.lengths[row.slot] + index
+            position, token = length - 1 - shift, number
+            if index < shift and (token := row.token + position - step.tokens[row.token, 1]) < row.token:
+                continue
+            out.tokens[number] = row.slot, position, max(row.rope_length, position + 1)
+            out.samples[number] = token, row.slot, length, 0
+            splits = min(most_splits, ceil_div(position // BLOCK_TOKENS + 1, split.min_blocks))
+            for share in range(splits):
+                out.decode_work[number * most_splits + share] = number, position, row.table, share, splits, 1
+
+    @queued
+    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
+        width = x.shape[1]
+        out[:, part * width : (part + 1) * width] = rms_norm(x if samples is None else x[samples[:, 0]], norm)
+
+    @queued
+    def map_logits(self, logits: Array, sources: Array, *, out: Array) -> None:
+        out[:, : len(sources)] = np.where(sources < 0, -np.inf, logits[:, sources.astype(int)])
+
+    @queued
+    def write_drafts(self, samples: Array, sampled: Array, state: SlotState) -> None:
+        for (_, slot, length, _), (token, _) in zip(samples.tolist(), sampled.tolist(), strict=True):
+            if slot != PADDING:
+                state.history[slot, length] = token

@@ -1,0 +1,63 @@
+"""How an engine drafts tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tmcy.backend.layouts import MAX_DRAFTS
+from tmcy.core import checks
+
+METHODS = {"ngram": 7, "draft_model": 4, "eagle3": 4}
+"""Each method, with its default for `num_speculative_tokens`."""
+
+_NOT_IMPLEMENTED = ("eagle", "mtp", "qwen3_5_mtp", "deepseek_mtp", "hy3_mtp", "dflash", "dspark")
+
+
+@dataclass
+class SpeculativeConfig:
+    """Speculative decoding, with LMDeploy's field names. The output is the same with any drafter, or none.
+
+    Attributes:
+        method: "ngram" looks drafts up in the request's own tokens. "draft_model" takes a smaller model with
+            the same tokenizer, and "eagle3" an EAGLE-3 head that was trained for the target.
+        model: The drafter's directory, or its id on the hub.
+        num_speculative_tokens: The most drafts that a step verifies for one request. None chooses by method.
+        adaptive: Draft fewer, down to none, where more would not pay.
+    """
+
+    method: str
+    model: str = ""
+    num_speculative_tokens: int | None = None
+    dflash_block_size: None = None
+    adaptive: bool = True
+
+    def __post_init__(self) -> None:
+        if self.method in _NOT_IMPLEMENTED:
+            raise ValueError(
+                f"the speculative method {self.method!r} is not implemented; these are: {', '.join(METHODS)}"
+            )
+        checks.choice("the speculative method", self.method, METHODS)
+        if self.dflash_block_size is not None:
+            raise ValueError("dflash_block_size is not implemented, as DFlash is not")
+        self.model = os.fspath(self.model) if isinstance(self.model, os.PathLike) else self.model or ""
+        if not isinstance(self.model, str):
+            raise ValueError(f"the speculative model must be a directory or a hub id, not {checks.show(self.model)}")
+        if bool(self.model) == (self.method == "ngram"):
+            raise ValueError(f"the speculative method {self.method!r} {'takes no' if self.model else 'needs a'} model")
+        count = METHODS[self.method] if self.num_speculative_tokens is None else self.num_speculative_tokens
+        self.num_speculative_tokens = checks.integer("num_speculative_tokens", count, 1, MAX_DRAFTS)
+        self.adaptive = checks.flag("adaptive", self.adaptive)
+
+
+def parse_speculative_config(config: SpeculativeConfig | Mapping[str, Any]) -> SpeculativeConfig:
+    """A checked config of the caller's own."""
+    values = vars(config) if isinstance(config, SpeculativeConfig) else config
+    if not isinstance(values, Mapping) or "method" not in values:
+        raise ValueError(
+            f"speculative_config must be a SpeculativeConfig or a dict with a method, not {checks.show(config)}"
+        )
+    checks.known_keys("speculative setting", values, [field.name for field in fields(SpeculativeConfig)])
+    return SpeculativeConfig(**values)

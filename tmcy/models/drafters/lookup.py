@@ -1,0 +1,24 @@
+"""Drafts from a request's own tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tmcy.backend.layouts import Array
+from tmcy.core.keys import ROWS
+from tmcy.core.tensor_map import TensorMap
+from tmcy.models.drafters.drafter import Target
+from tmcy.models.transformer import Transformer
+
+
+class Lookup:
+    """Finds the longest earlier occurrence of the sequence's end, and drafts what followed it."""
+
+    model: Transformer | None = None
+    layer_hooks: Mapping[int, Callable[[Array], None]] = {}
+
+    def __init__(self, target: Target) -> None:
+        self._ops, self._state = target.draft_ops, target.state
+
+    def draft(self, count: int, env: TensorMap) -> None:
+        self._ops.look_up(env[ROWS], self._state, count)
