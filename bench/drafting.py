@@ -37,7 +37,7 @@ _ORDERS = "\n".join(
 TASKS = {
     "editing": [
         f"Repeat this letter word for word, but change Tuesday to Friday.\n\n{_LETTER}",
-        f"Correct any spelling mistakes in this letter, and give the whole letter back.\n\n{_LETTER.replace('ie', 'ei')}",
+        f"Correct the spelling in this letter, and give the whole letter back.\n\n{_LETTER.replace('ie', 'ei')}",
         f"Rename the variable text to source in this code, and give all of the code back.\n\n```python\n{_CODE}```",
     ],
     "extraction": [
@@ -55,11 +55,14 @@ TASKS = {
 def measure(pipe: Pipeline, prompts: Sequence[str], tokens: int, runs: int) -> dict[str, Any]:
     config = GenerationConfig(max_new_tokens=tokens)
     for _ in range(runs):  # the runs before the last capture the graphs
+        before = pipe.engine.get_schedule_metrics()
         answers = [pipe(prompt, config) for prompt in prompts]
     metrics = [answer.metrics for answer in answers if answer.metrics]
     later = sum(answer.generate_token_len - 1 for answer in answers)
     seconds = sum(each.finish_time - each.first_token_time for each in metrics) / 1e6
-    steps = later - sum(each.accepted_tokens for each in metrics)
+    after = pipe.engine.get_schedule_metrics()
+    assert before and after
+    steps = later - (after.accepted_tokens - before.accepted_tokens)
     return {
         "tokens": later,
         "tokens_per_step": round(later / steps, 2),

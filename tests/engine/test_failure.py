@@ -71,7 +71,7 @@ def test_a_failure_while_an_update_waits_reaches_the_updater(watched, tiny):
 
 def test_a_failure_while_capturing_is_reported_and_a_new_engine_works(tiny, device, monkeypatch):
     with spied(tiny, device) as (engine, _):
-        monkeypatch.setattr(executor(engine).model.transformer, "forward", lambda *_: 1 / 0)
+        monkeypatch.setattr(executor(engine).model.transformer, "forward", lambda *_, **__: 1 / 0)
         output = submit(engine, [1, 2])
         assert output.wait(DEADLINE) == Status.FAIL and "ZeroDivisionError" in output.error
     with spied(tiny, device) as (engine, _):

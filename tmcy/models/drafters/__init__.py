@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from tmcy.checkpoint import CheckpointError
@@ -15,7 +16,7 @@ from tmcy.models.drafters.lookup import Lookup
 from tmcy.models.weights.model_weights import ModelWeights
 
 _READERS = {"draft_model": read_draft_model, "eagle3": read_eagle3}
-_DRAFTERS = {"draft_model": DraftModel, "eagle3": Eagle3}
+_DRAFTERS: dict[str, Callable[[ModelWeights, Target], Drafter]] = {"draft_model": DraftModel, "eagle3": Eagle3}
 
 
 def read_drafter(method: str, directory: Path, target: ModelConfig, target_directory: Path) -> ModelConfig:
