@@ -30,7 +30,7 @@ static_assert(MAX_TOKENS <= BLOCK_TOKENS, "new tokens lie in at most two blocks"
 static_assert(16 * record_floats(SLICE_DIM) * 4 <= RING_BYTES, "a warp's partials take its ring's place");
 
 // A block's share of the step.
-struct Job {
+struct DecodeJob {
     DecodeWork work;
     int kv_head, group;
     int first_row, rows;
@@ -54,7 +54,7 @@ struct NewHead {
     const float4* angles;
     HeadNorm norm;
 
-    INLINE static NewHead at(const Layer& layer, const Job& job, int index) {
+    INLINE static NewHead at(const Layer& layer, const DecodeJob& job, int index) {
         const int cell = index - job.rows;
         const Kind kind = cell < 0 ? QUERY : Kind(KEY + (cell & 1));
         const int token = MAX_TOKENS == 1 ? 0 : cell < 0 ? job.token(index) : cell / 2, row = job.work.token + token;
@@ -64,7 +64,7 @@ struct NewHead {
 };
 
 // Waits for the projection. The addresses and weights of the first heads are made ready before that.
-INLINE void prepare_tokens(const Layer& layer, const Job& job, bool with_cells, NewTokens& prepared) {
+INLINE void prepare_tokens(const Layer& layer, const DecodeJob& job, bool with_cells, NewTokens& prepared) {
     const int heads = job.rows + (with_cells ? 2 * job.work.count : 0);
     int first = warp_index() * 32 / HEAD_LANES, own = threadIdx.x / HEAD_LANES;
     NewHead head = NewHead::at(layer, job, min(own, heads - 1));
@@ -121,7 +121,7 @@ INLINE void finish(const Partial<VECTORS, STRIDE>& sum, const Layer& layer, int 
     }
 }
 
-INLINE void merge_and_write(const DecodeArgs& args, const Job& job, const u8* rings) {
+INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const u8* rings) {
     // A thread takes more of a row where rows are many or wide, since each pass over them waits for memory.
     constexpr int VECTORS = MAX_TOKENS > 1 ? SLICE_DIM / 32 : SLICES, BATCH = VECTORS > 2 ? 4 : 8;
     using Part = Partial<VECTORS, SLICE_DIM / VECTORS>;
@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     DecodeWork work = args.work[blockIdx.y];
     if (MAX_TOKENS == 1) work.count = 1;
     const int first_row = blockIdx.x % ROW_TILES * 16;
-    const Job job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
+    const DecodeJob job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
                      min(work.count * layer.group - first_row, 16)};
     start_next_kernel();
     if (work.splits == 0 || job.rows <= 0) {

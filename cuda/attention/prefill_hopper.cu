@@ -78,7 +78,7 @@ struct Channels {
     CacheChannel keys, values;
 };
 
-struct Job {
+struct PrefillJob {
     PrefillWork work;
     int head, first_key;  // the first that any of the queries sees
 
@@ -101,12 +101,12 @@ INLINE void for_each_job(const PrefillArgs& args, Run run) {
             work = tokens_of(work, (PIECES - 1 - piece % PIECES) * ROWS, ROWS);
             if (work.count <= 0) continue;
         }
-        run(Job{work, index % heads, args.layer.first_visible(work.position)});
+        run(PrefillJob{work, index % heads, args.layer.first_visible(work.position)});
     }
 }
 
 // One thread copies plain pages as a tile. `offset` picks a block's keys or its values.
-INLINE void send_plain(CacheChannel& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+INLINE void send_plain(CacheChannel& channel, const Layer& layer, const PrefillJob& job, int tile_index, int offset) {
     int present[PAGES];
     const u8* pages[PAGES];
 #pragma unroll
@@ -129,7 +129,7 @@ INLINE void send_plain(CacheChannel& channel, const Layer& layer, const Job& job
 }
 
 // A warpgroup decodes coded pages into a plain tile. A thread takes one token, or half of a wide one.
-INLINE void send_coded(CacheChannel& channel, const Layer& layer, const Job& job, int tile_index, int offset) {
+INLINE void send_coded(CacheChannel& channel, const Layer& layer, const PrefillJob& job, int tile_index, int offset) {
     constexpr int CHUNKS = stored_chunks(STORED_DIM) * KEYS / 128, BATCH = CHUNKS < 8 ? CHUNKS : 8;
     const int row = threadIdx.x % KEYS, first = KEYS < 128 ? threadIdx.x / KEYS * CHUNKS : 0;
     const int position = tile_index * KEYS + row;
@@ -167,7 +167,7 @@ INLINE void send_coded(CacheChannel& channel, const Layer& layer, const Job& job
     });
 }
 
-INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
+INLINE void feed(const PrefillArgs& args, const PrefillJob& job, Channels& to) {
     const Layer& layer = args.layer;
     const auto send = [&](CacheChannel& channel, int tile, int offset) {
         if constexpr (CODED) send_coded(channel, layer, job, tile, offset);
@@ -193,7 +193,7 @@ INLINE void feed(const PrefillArgs& args, const Job& job, Channels& to) {
 INLINE void await_turn(int warpgroup) { wait_at(1 + warpgroup, MATH_WARPS * 32); }
 INLINE void yield_turn(int warpgroup) { pass(2 - warpgroup, MATH_WARPS * 32); }
 
-INLINE void attend(const Layer& layer, const Job& job, Channels& from, int warp) {
+INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, int warp) {
     const int warpgroup = warp / 4, first_row = (SHARED_QUERIES ? warp % 4 : warp) * 16;
     const int first_position = job.work.position + first_row, first_dim = SHARED_QUERIES ? warpgroup * OUTPUT_DIM : 0;
     float scores[KEYS / 2], output[OUTPUT_DIM / 2] = {};
@@ -284,11 +284,11 @@ extern "C" __global__ void __launch_bounds__(128 + MATH_WARPS * 32, 1)
     const int warp = warp_index() - 4;
     if (warp < 0) {
         shrink_registers<CODED ? 72 : 40>();
-        if (threadIdx.x < FEEDERS) for_each_job(args, [&](const Job& job) { feed(args, job, channels); });
+        if (threadIdx.x < FEEDERS) for_each_job(args, [&](const PrefillJob& job) { feed(args, job, channels); });
     } else {
         grow_registers<CODED ? 216 : 232>();
         if (warp >= 4) yield_turn(1);  // warpgroup 0 goes first
-        for_each_job(args, [&](const Job& job) { attend(args.layer, job, channels, warp); });
+        for_each_job(args, [&](const PrefillJob& job) { attend(args.layer, job, channels, warp); });
         if (warp < 4) await_turn(0);  // takes the last turn that was yielded
     }
 }

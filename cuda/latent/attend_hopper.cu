@@ -18,7 +18,7 @@ struct Exchange {
 };
 
 extern "C" __global__ void __launch_bounds__(256, 1) attend_latents(const __grid_constant__ AttendArgs args) {
-    const Job job(args);
+    const LatentJob job(args);
     take_turn();
     if (job.rows <= 0) return;
 

@@ -10,7 +10,7 @@ constexpr int WARPS = SLICES * ROW_WARPS;
 constexpr int SLICE_DIM = LATENT_DIM / SLICES;
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_latents(const __grid_constant__ AttendArgs args) {
-    const Job job(args);
+    const LatentJob job(args);
     take_turn();
     if (job.rows <= 0) return;
 

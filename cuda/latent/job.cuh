@@ -8,7 +8,7 @@
 #include "latent/work.cuh"
 
 struct AttendArgs {
-    Work work;
+    LatentWork work;
     float* partials;  // [decode items][item_rows][RECORD_FLOATS]
     int item_rows;
     float scale;  // of scores, times log₂ e
@@ -20,14 +20,14 @@ struct AttendArgs {
 
 constexpr int TILE_BYTES = STEP_KEYS * CELL_DIM * 2;
 
-struct Job {
+struct LatentJob {
     const AttendArgs& args;
     DecodeWork item;
     int first_row, rows;  // it has no work unless `rows` is positive
     int length;           // what its last row sees
     int begin = 0, end = 0;
 
-    INLINE explicit Job(const AttendArgs& args) : args(args), item(args.work.item(blockIdx.y)) {
+    INLINE explicit LatentJob(const AttendArgs& args) : args(args), item(args.work.item(blockIdx.y)) {
         first_row = (gridDim.x - 1 - blockIdx.x) * JOB_ROWS;
         rows = min(item.count * args.work.heads - first_row, JOB_ROWS);
         length = position(rows - 1) + 1;

@@ -5,7 +5,7 @@
 #include "latent/work.cuh"
 
 struct PrepareArgs {
-    Work work;
+    LatentWork work;
     const Half* queries;  // [tokens][heads][key_dim + ROTARY_DIM]
     const Half* latents;  // [tokens][CELL_DIM]
     const Half* gamma;
@@ -18,7 +18,7 @@ struct PrepareArgs {
 constexpr int WARPS = 8;
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32) prepare_latents(const __grid_constant__ PrepareArgs args) {
-    const Work& work = args.work;
+    const LatentWork& work = args.work;
     const DecodeWork item = work.item(blockIdx.y);
     take_turn();
     if (blockIdx.x >= item.count || item.split) return;

@@ -15,7 +15,7 @@ constexpr int CELL_DIM = LATENT_DIM + ROTARY_DIM;
 constexpr int CELL_CHUNKS = CELL_DIM / 8;
 
 // One launch takes one of the two work lists. The other is null.
-struct Work {
+struct LatentWork {
     const PrefillWork* prefill;
     const DecodeWork* decode;
     const int* blocks;

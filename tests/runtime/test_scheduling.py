@@ -201,6 +201,15 @@ def test_large_mixed_steps_share_their_graphs():
     assert (captures, len(toy.shapes)) == (1, 4)
 
 
+def test_only_the_most_recently_used_graphs_are_kept():
+    toy, captures = Toy(phases=1, max_graphs=2), []
+    for rows in (1, 2, 1, 4, 1, 2):
+        for _ in range(rows):
+            toy.submit([5], 2)
+        captures.append(toy.run()["graph_captures"])
+    assert captures == [1, 2, 2, 3, 3, 4] and sum(graph is not None for graph in toy.graphs) == 2
+
+
 def test_a_higher_priority_starts_first_and_displaces_a_lower_one():
     toy = Toy(blocks=4, slots=2)
     low, later = toy.submit(text(200), 50), []

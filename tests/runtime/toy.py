@@ -18,7 +18,7 @@ import numpy as np
 from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Outcome, Row, SplitPolicy
 from tmcy.core.request import CacheSalt, OutputRanges, RequestSpec
 from tmcy.core.sampling_params import PackedSamplingParams
-from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch import PersistentBatch
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.cache.groups import CacheGroup, RecurrentGroup, WindowGroup
 from tmcy.runtime.cache.manager import CacheManager
@@ -92,12 +92,13 @@ class Toy(Driver):
         groups: Sequence[int] = (FULL,),
         drafts: int = 0,
         adaptive: bool = False,
+        max_graphs: int = 8,
     ) -> None:
         self.budget, self.slots, self.groups, self.drafts = budget, slots, groups, drafts
         samples = slots * (1 + drafts)
         self.sampled = [mirror(samples, 2) for _ in range(phases)]
         self.queue, self.signals = RequestQueue(10_000), SignalQueue()
-        self.batch = Batch(slots, map(self._phase, range(phases)))
+        self.batch = PersistentBatch(slots, map(self._phase, range(phases)))
         kinds = {FULL: CacheGroup, RECURRENT: RecurrentGroup}
         self.cache = CacheManager([kinds.get(g, partial(WindowGroup, g))() for g in groups], blocks, hash_bits)
         seconds = {
@@ -122,14 +123,14 @@ class Toy(Driver):
         self.cells = np.full((blocks, BLOCK_TOKENS), -1, np.int64)
         self.requests: list[ToyRequest] = []
         self.in_slot: dict[int, ToyRequest] = {}
-        self.graphs: list[Callable[[], None]] = []
+        self.graphs: list[Callable[[], None] | None] = []
         self.shapes: list[tuple[int, ...]] = []
         self.on_wait: Callable[[], None] = lambda: None
         self.is_right: Callable[[int], bool] = lambda position: True
         self.is_late: Callable[[], bool] = lambda: False
         self._late: list[int] = []
         self._states: dict[int, int] = {}  # by token of the step
-        self.loop = StepLoop(self.queue, self.signals, self.scheduler, self.planner)
+        self.loop = StepLoop(self.queue, self.signals, self.scheduler, self.planner, max_graphs=max_graphs)
 
     def submit(
         self,
@@ -182,6 +183,9 @@ class Toy(Driver):
     def capture(self, descriptor: dict) -> int:
         self.graphs.append(partial(self.launch, descriptor, []))
         return len(self.graphs) - 1
+
+    def destroy(self, address: int) -> None:
+        self.graphs[address] = None
 
     def constrain(self, phase: int, rows: list, step_rows: int) -> tuple[list[int], list[int]]:
         self._late = [row["slot"] for row in rows if self.is_late()]

@@ -22,7 +22,7 @@ _WORDS = """the of and to in is that for it with as was on be at by this had not
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     """Something that answers requests.
 
     Attributes:
@@ -57,19 +57,19 @@ class Target:
             raise ValueError(f"every request of the warm-up failed: {traces[0].error}")
 
 
-def engine_target(engine: TurboMind) -> Target:
+def engine_target(engine: TurboMind) -> Endpoint:
     def draw(workload: Workload) -> list[Request]:
         return list(map(Request, workload.prompts(np.random.default_rng(), engine.vocab_size), workload.configs()))
 
-    return Target(engine.device.name, engine_sender(engine), engine.session_len, draw, engine.reset_prefix_cache)
+    return Endpoint(engine.device.name, engine_sender(engine), engine.session_len, draw, engine.reset_prefix_cache)
 
 
-def pipeline_target(pipe: Pipeline) -> Target:
+def pipeline_target(pipe: Pipeline) -> Endpoint:
     return replace(engine_target(pipe.engine), send=pipeline_sender(pipe))
 
 
 @contextmanager
-def server_target(server: Server, chat: bool) -> Iterator[Target]:
+def server_target(server: Server, chat: bool) -> Iterator[Endpoint]:
     """With `chat`, synthetic prompts go to /chat/completions, and otherwise to /completions."""
     words = _WORDS.split()
 
@@ -79,4 +79,4 @@ def server_target(server: Server, chat: bool) -> Iterator[Target]:
         return [Request(text, config, chat) for text, config in zip(texts, workload.configs(), strict=True)]
 
     with server.sender() as send:
-        yield Target(server.url, send, server.context_length(), draw, forget=lambda: None)
+        yield Endpoint(server.url, send, server.context_length(), draw, forget=lambda: None)

@@ -19,7 +19,7 @@ from tmcy import __version__
 from tmcy.benchmark import report
 from tmcy.benchmark.http_client import Server
 from tmcy.benchmark.load import Load, Request
-from tmcy.benchmark.targets import Target, engine_target, pipeline_target, server_target
+from tmcy.benchmark.targets import Endpoint, engine_target, pipeline_target, server_target
 from tmcy.benchmark.workloads import Workload, read_workloads
 from tmcy.cli import options
 from tmcy.cli.generate import add_input_arguments
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(
-    target: Target, name: str, job: Workload | list[Request], arguments: argparse.Namespace
+    target: Endpoint, name: str, job: Workload | list[Request], arguments: argparse.Namespace
 ) -> Iterator[report.Figures]:
     own_rate = None
     if isinstance(job, Workload):
@@ -134,7 +134,7 @@ def _own_prompts(arguments: argparse.Namespace) -> dict[str, Workload | list[Req
 
 
 @contextmanager
-def _opened(arguments: argparse.Namespace) -> Iterator[Target]:
+def _opened(arguments: argparse.Namespace) -> Iterator[Endpoint]:
     config = options.engine_config(arguments)
     if arguments.url is not None:
         extra = parse_json(arguments.extra_body or "{}", "--extra-body")
@@ -170,7 +170,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise ValueError(f"a chart needs matplotlib; run: {pip_command('install', 'matplotlib')}")
 
 
-def _save(arguments: argparse.Namespace, target: Target, rows: list[report.Figures]) -> None:
+def _save(arguments: argparse.Namespace, target: Endpoint, rows: list[report.Figures]) -> None:
     if arguments.json:
         result = {"tmcy_bench": __version__, "model": arguments.model, "target": target.name, "results": rows}
         arguments.json.write_text(json.dumps(result, indent=1) + "\n")

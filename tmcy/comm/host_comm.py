@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tmcy.comm.meeting import CommError, Meeting, Node
+from tmcy.comm.meeting import CommError, Meeting, Process
 from tmcy.core import checks
 
 __all__ = ["CommError", "HostComm"]
@@ -26,7 +26,7 @@ class HostComm:
     """
 
     def __init__(self, meeting: Meeting | None = None, rank: int = 0) -> None:
-        self._meeting = meeting or Node().meeting(0, nodes=[0])
+        self._meeting = meeting or Process().meeting(0, nodes=[0])
         self.rank = rank
         self.n_ranks = len(self._meeting.nodes)
 

@@ -36,7 +36,7 @@ class Link(Protocol):
         """A node has fallen silent, so this process must not wait for it at exit."""
 
 
-class Node:
+class Process:
     """This process's part of a world. All the groups of a world share it, and so fail together."""
 
     def __init__(self, index: int = 0, count: int = 1, link: Link | None = None, timeout: float = math.inf) -> None:
@@ -86,7 +86,7 @@ class _Round:
 class Meeting:
     """What the local ranks of one group share. `nodes` has the node of each of the group's ranks."""
 
-    def __init__(self, node: Node, tag: int, nodes: Sequence[int]) -> None:
+    def __init__(self, node: Process, tag: int, nodes: Sequence[int]) -> None:
         self.node = node
         self.nodes = list(nodes)
         self._tag = tag

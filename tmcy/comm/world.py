@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tmcy.comm.host_comm import HostComm
-from tmcy.comm.meeting import Node
+from tmcy.comm.meeting import Process
 
 
 def open_world(local_ranks: int, *, nnodes: int = 1, node_rank: int | None = None, timeout: float) -> list[HostComm]:
@@ -12,7 +12,7 @@ def open_world(local_ranks: int, *, nnodes: int = 1, node_rank: int | None = Non
     With several nodes, each is one process of an MPI job, and all call this. A node's number is its
     MPI rank; `node_rank`, if given, must agree. `timeout` is in seconds.
     """
-    node = Node(timeout=timeout) if nnodes == 1 else _join_job(nnodes, timeout)
+    node = Process(timeout=timeout) if nnodes == 1 else _join_job(nnodes, timeout)
     nodes = HostComm(node.meeting(0, range(nnodes)), node.index).all_gather((local_ranks, node_rank))
     for index, (ranks, claimed) in enumerate(nodes):
         if claimed not in (None, index):
@@ -25,7 +25,7 @@ def open_world(local_ranks: int, *, nnodes: int = 1, node_rank: int | None = Non
     return [HostComm(meeting, node.index * local_ranks + index) for index in range(local_ranks)]
 
 
-def _join_job(nnodes: int, timeout: float) -> Node:
+def _join_job(nnodes: int, timeout: float) -> Process:
     try:
         from tmcy.comm.mpi import MpiLink
     except (ImportError, RuntimeError) as error:  # the second is mpi4py's, when it finds no MPI library
@@ -34,4 +34,4 @@ def _join_job(nnodes: int, timeout: float) -> Node:
             'in tmcy\'s directory, run: pip install ".[cluster]" mpich'
         ) from error
     link = MpiLink(nnodes, timeout)
-    return Node(link.index, nnodes, link, timeout)
+    return Process(link.index, nnodes, link, timeout)

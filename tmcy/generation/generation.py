@@ -22,7 +22,7 @@ from tmcy.generation.sampling import Sampling
 from tmcy.generation.slot_store import SlotStore
 from tmcy.generation.standalone import Standalone
 from tmcy.generation.stop_criteria import StopCriteria
-from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch import PersistentBatch
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.phase import Phase
 
@@ -108,7 +108,7 @@ class Generation:
                 self.sampling,
                 StopCriteria(ops, self.state),
             )
-            self.batch = Batch(slots, [self._make_phase(index) for index in range(phases)])
+            self.batch = PersistentBatch(slots, [self._make_phase(index) for index in range(phases)])
             self._standalone, self._closed = None, False
             if arena is None:
                 self._standalone = Standalone(

@@ -20,7 +20,7 @@ from tmcy.core.tensor_map import Key, TensorMap
 from tmcy.core.token_ids import host_ids
 from tmcy.generation.guided_decoding import Grammars
 from tmcy.generation.keys import FAILED_SLOTS, FEATURES, SAMPLED, Features
-from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch import PersistentBatch
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.phase import Phase
 from tmcy.runtime.progress import Ending, Progress
@@ -73,7 +73,7 @@ class Standalone:
     def __init__(
         self,
         run_modules: Callable[[BatchOp, int, TensorMap], None],
-        batch: Batch,
+        batch: PersistentBatch,
         device: Device,
         arena: Arena,
         *,

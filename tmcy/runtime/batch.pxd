@@ -3,10 +3,10 @@ from libcpp.deque cimport deque
 from libcpp.vector cimport vector
 
 from tmcy.runtime.phase cimport Phase
-from tmcy.runtime.records cimport DraftTally, Row, Sequence, Step
+from tmcy.runtime.records cimport DraftTally, Row, Sequence, ScheduledStep
 
 
-cdef class Batch:
+cdef class PersistentBatch:
     cdef readonly tuple phases
     cdef vector[Sequence] sequences  # by slot
     cdef vector[int] order, vacant
@@ -18,8 +18,8 @@ cdef class Batch:
     cdef DraftTally tally
 
     cdef int64_t next_step(self) noexcept nogil
-    cdef void clear_step(self, Step* step) noexcept nogil
-    cdef int add_row(self, Step* step, int slot, int count, int samples) except -1 nogil
+    cdef void clear_step(self, ScheduledStep* step) noexcept nogil
+    cdef int add_row(self, ScheduledStep* step, int slot, int count, int samples) except -1 nogil
     cdef void withdraw_sample(self, Row* row) noexcept nogil
     cdef int submit(self, Phase phase) except -1 nogil
     cdef int c_update(self) except -1 nogil

@@ -4,7 +4,7 @@ from typing import Any
 from tmcy.runtime.phase import Phase
 from tmcy.runtime.progress import Ending, Progress
 
-class Batch:
+class PersistentBatch:
     def __init__(self, slots: int, phases: Iterable[Phase]) -> None: ...
     @property
     def phases(self) -> tuple[Phase, ...]: ...

@@ -8,7 +8,7 @@ from tmcy.runtime.records cimport PADDING, SampledToken, upper_length
 NEVER = 2**31 - 1, 0
 
 
-cdef class Batch:
+cdef class PersistentBatch:
     """Generation's bookkeeping on the host: slots, a step's rows, and UPDATE.
 
     The step loop calls the C methods without the GIL. A Generation that runs alone calls the Python ones.
@@ -67,7 +67,7 @@ cdef class Batch:
 
         A slot of None, or one that may reach its length limit with the steps in flight, gets a padding row.
         """
-        cdef Step* step = &phase.step
+        cdef ScheduledStep* step = &phase.step
         cdef Sequence* sequence
         self.clear_step(step)
         for slot in slots:
@@ -105,13 +105,13 @@ cdef class Batch:
     cdef int64_t next_step(self) noexcept nogil:
         return self.steps_read + self.in_flight.size()
 
-    cdef void clear_step(self, Step* step) noexcept nogil:
+    cdef void clear_step(self, ScheduledStep* step) noexcept nogil:
         step.rows.clear()
         step.tokens = step.samples = step.logprob_entries = step.drafts = step.lookahead = 0
         step.processed = step.guided = step.has_eager_rows = step.has_outputs = False
         step.has_adapters = False
 
-    cdef int add_row(self, Step* step, int slot, int count, int samples) except -1 nogil:
+    cdef int add_row(self, ScheduledStep* step, int slot, int count, int samples) except -1 nogil:
         """Schedule a sequence's next `count` positions, and a sample after each of the last `samples`."""
         cdef Sequence* sequence = &self.sequences[slot]
         cdef int position = sequence.computed

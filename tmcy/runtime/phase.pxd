@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from tmcy.runtime.batch_copy cimport BatchCopy
 from tmcy.runtime.driver cimport Driver
-from tmcy.runtime.records cimport Logprob, SampledToken, Step
+from tmcy.runtime.records cimport Logprob, SampledToken, ScheduledStep
 
 
 # How much of a declared download a step fetches.
@@ -26,7 +26,7 @@ cdef class Phase:
     cdef vector[DeclaredDownload] downloads
     cdef const SampledToken* sampled
     cdef const Logprob* logprobs
-    cdef Step step
+    cdef ScheduledStep step
     cdef Driver driver
     cdef uintptr_t upload_stream, compute_stream, download_stream
     cdef uintptr_t uploaded, computed, downloaded

@@ -1,9 +1,9 @@
 from libc.stdint cimport int32_t, uintptr_t
 from libcpp.vector cimport vector
 
-from tmcy.runtime.batch cimport Batch
+from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.phase cimport Phase
-from tmcy.runtime.records cimport DecodeWork, PrefillWork, Row, Shape, Step
+from tmcy.runtime.records cimport DecodeWork, PrefillWork, Row, Shape, ScheduledStep
 
 
 # Where each array of a plan starts, in bytes. The device writes the first two, and the host the others.
@@ -19,7 +19,7 @@ cdef struct AttentionTask:
 
 
 cdef class Planner:
-    cdef Batch batch
+    cdef PersistentBatch batch
     cdef int groups, max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
     cdef size_t table_bytes
     cdef readonly size_t nbytes
@@ -29,11 +29,11 @@ cdef class Planner:
     cdef vector[int] order, places
 
     cdef int pack(self, Phase phase) except -1 nogil
-    cdef int divide(self, Step* step) except -1 nogil
+    cdef int divide(self, ScheduledStep* step) except -1 nogil
     cdef Shape bucket(self, Shape exact) noexcept nogil
-    cdef int write_decode_work(self, Step* step, DecodeWork* items) except -1 nogil
-    cdef int write_prefill_work(self, Step* step, PrefillWork* items) except -1 nogil
-    cdef void write_rows(self, Step* step, Row* rows) noexcept nogil
-    cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil
-    cdef int table_entries(self, const Step* step, const Row* row) noexcept nogil
+    cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil
+    cdef int write_prefill_work(self, ScheduledStep* step, PrefillWork* items) except -1 nogil
+    cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil
+    cdef size_t write_tables(self, ScheduledStep* step, int group, int32_t* tables) noexcept nogil
+    cdef int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil
     cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil

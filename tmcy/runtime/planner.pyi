@@ -1,12 +1,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch import PersistentBatch
 
 class Planner:
     def __init__(
         self,
-        batch: Batch,
+        batch: PersistentBatch,
         *,
         groups: int,
         window: int,

@@ -25,7 +25,7 @@ cdef class Planner:
 
     def __cinit__(
         self,
-        Batch batch not None,
+        PersistentBatch batch not None,
         *,
         int groups,
         int window,
@@ -73,7 +73,7 @@ cdef class Planner:
 
     cdef int pack(self, Phase phase) except -1 nogil:
         """Choose the step's shape, write its plan, and add that to the phase's uploads."""
-        cdef Step* step = &phase.step
+        cdef ScheduledStep* step = &phase.step
         self.divide(step)
         step.eager = step.has_eager_rows or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
         if not step.eager:
@@ -94,7 +94,7 @@ cdef class Planner:
             phase.uploads.c_add(target + start, source + start, used)
         return 0
 
-    cdef int divide(self, Step* step) except -1 nogil:
+    cdef int divide(self, ScheduledStep* step) except -1 nogil:
         """Cut the step's attention into tasks, and give it its exact shape."""
         cdef Row* row
         cdef int index, blocks, tile, offset, end, table = 0, items = 0, query_tokens = 1
@@ -150,7 +150,7 @@ cdef class Planner:
         cdef int samples = min(rows * exact.query_tokens, self.max_samples, tokens) if exact.samples else 0
         return Shape(rows, tokens, items, tiles, samples, exact.query_tokens)
 
-    cdef int write_decode_work(self, Step* step, DecodeWork* items) except -1 nogil:
+    cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil:
         cdef AttentionTask* task
         cdef Row* row
         cdef int index, split, used = 0
@@ -165,7 +165,7 @@ cdef class Planner:
         memset(items + used, 0, (step.shape.decode_items - used) * sizeof(DecodeWork))
         return 0
 
-    cdef int write_prefill_work(self, Step* step, PrefillWork* items) except -1 nogil:
+    cdef int write_prefill_work(self, ScheduledStep* step, PrefillWork* items) except -1 nogil:
         cdef AttentionTask* task
         cdef Row* row
         cdef int index, count, used = 0
@@ -179,7 +179,7 @@ cdef class Planner:
         memset(items + used, 0, (step.shape.prefill_items - used) * sizeof(PrefillWork))
         return 0
 
-    cdef void write_rows(self, Step* step, Row* rows) noexcept nogil:
+    cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil:
         """The step's rows, then one that covers the bucket's spare tokens and samples, then empty ones."""
         cdef size_t used = step.rows.size()
         cdef int tokens = step.shape.tokens - step.tokens, samples = step.shape.samples - step.samples
@@ -187,7 +187,7 @@ cdef class Planner:
         rows[used] = Row(PADDING, step.tokens, tokens, 0, False, 0, step.samples, samples, 0, 0, 0, 0)
         memset(rows + used + 1, 0, (step.shape.rows - used) * sizeof(Row))
 
-    cdef size_t write_tables(self, Step* step, int group, int32_t* tables) noexcept nogil:
+    cdef size_t write_tables(self, ScheduledStep* step, int group, int32_t* tables) noexcept nogil:
         """Write the rows' block tables back to back, and return their bytes."""
         cdef size_t index, entries, used = 0
         cdef Row* row
@@ -198,7 +198,7 @@ cdef class Planner:
             used += entries
         return used * sizeof(int32_t)
 
-    cdef int table_entries(self, const Step* step, const Row* row) noexcept nogil:
+    cdef int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil:
         cdef int end = row.position + row.count
         if step.lookahead:
             end = cache_end(&self.batch.sequences[row.slot], end, step.lookahead)

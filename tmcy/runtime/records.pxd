@@ -99,7 +99,7 @@ cdef struct Shape:
     int query_tokens  # the most in a decoding row
 
 
-cdef struct Step:
+cdef struct ScheduledStep:
     vector[Row] rows
     int tokens
     int samples

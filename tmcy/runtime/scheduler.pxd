@@ -1,21 +1,21 @@
 from libc.stdint cimport int64_t
 
-from tmcy.runtime.batch cimport Batch
+from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.cache.manager cimport CacheManager
 from tmcy.runtime.draft_policy cimport DraftPolicy
 from tmcy.runtime.metrics_board cimport MetricsBoard
-from tmcy.runtime.records cimport Row, Sequence, Step
+from tmcy.runtime.records cimport Row, Sequence, ScheduledStep
 
 
 cdef class Scheduler:
-    cdef readonly Batch batch
+    cdef readonly PersistentBatch batch
     cdef readonly CacheManager cache
     cdef readonly MetricsBoard board
     cdef DraftPolicy policy
     cdef int prefill_budget
     cdef int64_t context  # the positions that the latest step's rows held
 
-    cdef int schedule(self, Step* step) except -1 nogil
+    cdef int schedule(self, ScheduledStep* step) except -1 nogil
     cdef int reclaim(self) except -1 nogil
     cdef int postpone_sample(self, Row* row) except -1 nogil
     cdef void report(self) noexcept nogil
@@ -24,4 +24,4 @@ cdef class Scheduler:
     cdef int chunk_size(self, const Sequence* sequence, int budget) noexcept nogil
     cdef int make_room(self, Sequence* sequence, int rank, int count, bint starting) except -1 nogil
     cdef int preempt(self, Sequence* sequence) except -1 nogil
-    cdef int add_row(self, Step* step, int slot, int count) except -1 nogil
+    cdef int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil

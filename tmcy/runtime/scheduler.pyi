@@ -1,12 +1,14 @@
-from tmcy.runtime.batch import Batch
+from tmcy.runtime.batch import PersistentBatch
 from tmcy.runtime.cache.manager import CacheManager
 from tmcy.runtime.draft_policy import DraftPolicy
 from tmcy.runtime.metrics_board import MetricsBoard
 
 class Scheduler:
-    def __init__(self, batch: Batch, cache: CacheManager, prefill_budget: int, policy: DraftPolicy) -> None: ...
+    def __init__(
+        self, batch: PersistentBatch, cache: CacheManager, prefill_budget: int, policy: DraftPolicy
+    ) -> None: ...
     @property
-    def batch(self) -> Batch: ...
+    def batch(self) -> PersistentBatch: ...
     @property
     def cache(self) -> CacheManager: ...
     @property

@@ -20,7 +20,7 @@ cdef class Scheduler:
     Each step leaves as many drafts as `policy` says, and the next verifies them.
     """
 
-    def __cinit__(self, Batch batch not None, CacheManager cache not None, int prefill_budget,
+    def __cinit__(self, PersistentBatch batch not None, CacheManager cache not None, int prefill_budget,
                   DraftPolicy policy not None):
         self.batch = batch
         self.cache = cache
@@ -28,7 +28,7 @@ cdef class Scheduler:
         self.prefill_budget, self.policy = prefill_budget, policy
         self.report()
 
-    cdef int schedule(self, Step* step) except -1 nogil:
+    cdef int schedule(self, ScheduledStep* step) except -1 nogil:
         cdef int budget = self.prefill_budget
         cdef int rank, slot, count
         cdef bint may_start = True
@@ -140,7 +140,7 @@ cdef class Scheduler:
         sequence.drafts = 0
         return self.cache.preempt(sequence)
 
-    cdef int add_row(self, Step* step, int slot, int count) except -1 nogil:
+    cdef int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil:
         cdef Sequence* sequence = &self.batch.sequences[slot]
         cdef int length = upper_length(sequence)
         cdef int samples = max(0, sequence.computed + count - length + 1)  # after the newest token and each draft

@@ -5,12 +5,12 @@ from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
-from tmcy.runtime.batch cimport Batch
+from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.metrics_board cimport Figures
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.planner cimport Planner
 from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, STOP, Progress
-from tmcy.runtime.records cimport Row, Sequence, Shape, Step
+from tmcy.runtime.records cimport Row, Sequence, Shape, ScheduledStep
 from tmcy.runtime.request_queue cimport RequestQueue
 from tmcy.runtime.scheduler cimport Scheduler
 from tmcy.runtime.signal_queue cimport SignalQueue
@@ -34,6 +34,11 @@ cdef struct BatchDescriptor:
     bint processed, logprobs, guided, adapters
 
 
+cdef struct CapturedGraph:
+    uintptr_t address
+    int64_t last_step
+
+
 cdef class StepLoop:
     """Runs on the engine's thread, without the GIL. With two phases it submits a step before it reads the last.
 
@@ -41,6 +46,7 @@ cdef class StepLoop:
 
         host.admit(phase)                requests wait and a slot is vacant
         host.capture(descriptor)         a graph is needed for the first time; returns its address
+        host.destroy(address)            `max_graphs` are kept, and this is the least recently used
         host.launch(descriptor, rows)    the step is too large for a graph, or `rows` need the host in mid-pass
         host.constrain(phase, rows, n)   `rows`, of n, need masks; returns the slots that failed, and the late
         host.write_outputs(phase, rows)  after the step's kernels, the callers of `rows` want outputs
@@ -58,11 +64,12 @@ cdef class StepLoop:
     cdef RequestQueue queue
     cdef SignalQueue signals
     cdef Scheduler scheduler
-    cdef Batch batch
+    cdef PersistentBatch batch
     cdef Planner planner
     cdef Figures* figures
     cdef vector[void*] phases
-    cdef unordered_map[string, uintptr_t] graphs
+    cdef unordered_map[string, CapturedGraph] graphs
+    cdef size_t max_graphs
     cdef string graph_key
     cdef vector[int64_t] ended
     cdef bint lockstep, called_python
@@ -70,8 +77,8 @@ cdef class StepLoop:
     cdef int64_t waited_ns
 
     def __cinit__(self, RequestQueue queue not None, SignalQueue signals not None, Scheduler scheduler not None,
-                  Planner planner not None, *, bint lockstep=False):
-        self.lockstep = lockstep
+                  Planner planner not None, *, bint lockstep=False, size_t max_graphs=256):
+        self.lockstep, self.max_graphs = lockstep, max_graphs
         self.queue = queue
         self.signals = signals
         self.scheduler = scheduler
@@ -127,7 +134,7 @@ cdef class StepLoop:
         cdef int64_t began = steady_nanoseconds()
         cdef int64_t admitted = self.batch.admitted
         cdef void* phase = self.phases[self.batch.next_step() % self.phases.size()]
-        cdef Step* step = &(<Phase>phase).step
+        cdef ScheduledStep* step = &(<Phase>phase).step
         self.called_python, self.waited_ns = False, 0
 
         if self.lockstep or (self.queue.available.load() and not self.batch.vacant.empty()):
@@ -161,7 +168,7 @@ cdef class StepLoop:
 
     cdef int submit(self, Phase phase) except -1 nogil:
         """SETUP, FORWARD and FETCH."""
-        cdef Step* step = &phase.step
+        cdef ScheduledStep* step = &phase.step
         cdef int model = TARGET | HEAD if step.samples else TARGET
         cdef int generation = VERIFY if step.samples else 0
         if step.tokens and (step.lookahead or step.samples and step.drafts):  # a drafter's cache must keep up
@@ -186,8 +193,10 @@ cdef class StepLoop:
         return phase.c_fetch()
 
     cdef int launch(self, Phase phase, int stages) except -1 nogil:
-        cdef Step* step = &phase.step
-        cdef BatchDescriptor descriptor = BatchDescriptor(phase.index, stages, step.shape, 0, False, False, False, False)
+        cdef ScheduledStep* step = &phase.step
+        cdef BatchDescriptor descriptor = BatchDescriptor(
+            phase.index, stages, step.shape, 0, False, False, False, False
+        )
         descriptor.adapters = step.has_adapters and (stages & TARGET) != 0
         if stages & VERIFY:
             descriptor.processed, descriptor.guided = step.processed, step.guided
@@ -198,7 +207,9 @@ cdef class StepLoop:
         if not self.graphs.count(self.graph_key):
             self.capture(descriptor)
         self.figures.graph_replays += 1
-        return phase.replay(self.graphs[self.graph_key])
+        cdef CapturedGraph* graph = &self.graphs[self.graph_key]
+        graph.last_step = self.batch.next_step()
+        return phase.replay(graph.address)
 
     cdef int read_all_but(self, size_t count) except -1 nogil:
         """UPDATE, until only `count` steps are in flight."""
@@ -256,12 +267,16 @@ cdef class StepLoop:
 
     cdef int capture(self, BatchDescriptor descriptor) except -1 with gil:
         self.called_python = True
+        if self.graphs.size() >= self.max_graphs:
+            _, key, address = min([(each.second.last_step, each.first, each.second.address) for each in self.graphs])
+            self.graphs.erase(<string>key)
+            self.host.destroy(address)
         cdef uintptr_t graph = self.host.capture(descriptor)
-        self.graphs[self.graph_key] = graph
+        self.graphs[self.graph_key].address = graph
         self.figures.graph_captures += 1
         return 0
 
-    cdef int launch_eagerly(self, Step* step, BatchDescriptor descriptor) except -1 with gil:
+    cdef int launch_eagerly(self, ScheduledStep* step, BatchDescriptor descriptor) except -1 with gil:
         cdef Row row
         self.called_python = True
         rows = [row for row in step.rows if row.position < self.batch.sequences[row.slot].eager_until]

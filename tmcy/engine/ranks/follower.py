@@ -10,7 +10,7 @@ from tmcy.backend.interface import Device
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestSpec, RequestState
 from tmcy.engine.ranks.rank_engine import RankEngine
-from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.executor import RankGroups
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
 from tmcy.runtime.progress import Progress
@@ -31,7 +31,7 @@ class Follower(RankEngine):
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
-        groups: Groups,
+        groups: RankGroups,
         *,
         call: Callable[[str, tuple], Any],
     ) -> None:

@@ -13,7 +13,7 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestSpec, RequestState
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.ranks.rank_engine import RankEngine
-from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.executor import RankGroups
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
 
@@ -41,7 +41,7 @@ class Leader(RankEngine):
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
-        groups: Groups,
+        groups: RankGroups,
         *,
         gateway: Gateway,
         replica: int,

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tmcy.comm.host_comm import CommError
-from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.executor import RankGroups
 from tmcy.engine.worker.limits import SLOW
 
 
@@ -29,7 +29,7 @@ class Lockstep:
     """
 
     def __init__(
-        self, groups: Groups, timeout: float, *, on_silence: Callable[[], object], on_failure: Callable[[], None]
+        self, groups: RankGroups, timeout: float, *, on_silence: Callable[[], object], on_failure: Callable[[], None]
     ) -> None:
         self._group, self._watchers, self._timeout = groups.control, groups.watch, timeout
         self._on_silence, self._on_failure = on_silence, on_failure

@@ -15,7 +15,7 @@ from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.ranks.follower import Follower
 from tmcy.engine.ranks.leader import Leader
 from tmcy.engine.ranks.rank_engine import RankEngine
-from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.executor import RankGroups
 from tmcy.engine.worker.limits import SLOW
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
@@ -50,10 +50,10 @@ class Rank:
         assert self.store is not None
         config = self._config
         try:
-            groups = Groups(*(HostComm() for _ in Groups._fields))
+            groups = RankGroups(*(HostComm() for _ in RankGroups._fields))
             if config.tp > 1:
                 self.world.barrier(SLOW * config.rank_timeout)
-                groups = Groups(*(self.world.split(self.world.rank // config.tp) for _ in Groups._fields))
+                groups = RankGroups(*(self.world.split(self.world.rank // config.tp) for _ in RankGroups._fields))
             common = self.store, self.device, grammars, config, groups
             with self.device.activate():
                 if self.position == 0:

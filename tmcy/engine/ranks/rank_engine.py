@@ -7,7 +7,7 @@ from abc import abstractmethod
 from tmcy.comm.host_comm import CommError
 from tmcy.engine.ranks.lockstep import Lockstep
 from tmcy.engine.worker.engine import Engine
-from tmcy.engine.worker.executor import Groups
+from tmcy.engine.worker.executor import RankGroups
 
 
 class RankEngine(Engine):
@@ -15,7 +15,7 @@ class RankEngine(Engine):
 
     _lockstep: Lockstep | None = None
 
-    def start_with(self, groups: Groups, timeout: float) -> None:
+    def start_with(self, groups: RankGroups, timeout: float) -> None:
         self._group = groups.control
         if self._group.n_ranks > 1:
             self._lockstep = Lockstep(groups, timeout, on_silence=self._on_silence, on_failure=self._break_off)

@@ -11,7 +11,7 @@ from tmcy.backend.interface import Device
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestState
-from tmcy.engine.worker.executor import Groups, ModelExecutor
+from tmcy.engine.worker.executor import ModelExecutor, RankGroups
 from tmcy.engine.worker.limits import SLOW, Limits, cache_entries, size_text
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
@@ -40,7 +40,7 @@ class Engine(ABC):
         device: Device,
         grammars: Grammars,
         config: TurbomindEngineConfig,
-        groups: Groups,
+        groups: RankGroups,
         queues: tuple[RequestQueue, SignalQueue],
     ) -> None:
         self.limits = Limits.of(config)
@@ -128,7 +128,7 @@ class Engine(ABC):
             self._cache_manager.forget(salt)
         self._loop.report()
 
-    def _make_executor(self, store: WeightStore, grammars: Grammars, groups: Groups) -> ModelExecutor:
+    def _make_executor(self, store: WeightStore, grammars: Grammars, groups: RankGroups) -> ModelExecutor:
         free, limits = self.device.free_bytes(), self.limits
         try:
             return ModelExecutor(self, store, self.device, self.workspace, grammars, limits, groups)

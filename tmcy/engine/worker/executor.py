@@ -43,7 +43,7 @@ class Source(Protocol):
     def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]: ...
 
 
-class Groups(NamedTuple):
+class RankGroups(NamedTuple):
     """The ranks that share a model, once for each user: the engine's thread, the collectives and the watchdog."""
 
     control: HostComm
@@ -65,7 +65,7 @@ class ModelExecutor:
         arena: Arena,
         grammars: Grammars,
         limits: Limits,
-        groups: Groups,
+        groups: RankGroups,
     ) -> None:
         self._source, self._device = source, device
         self.model = LanguageModel(
@@ -106,7 +106,7 @@ class ModelExecutor:
             staging = 4 * limits.session_len + MAX_PACKED_BYTES + _SPARE_STAGING
             phase.uploads = BatchCopy(device.driver, device.pinned((staging,), np.uint8))
             phase.use_streams(*(stream.ptr for stream in self._streams))
-        self._graphs: list[Handle] = []
+        self._graphs: dict[int, Handle] = {}
 
     def admit(self, phase: int) -> None:
         """ADD as many waiting requests as there is room for. This never gives up the GIL."""
@@ -120,8 +120,12 @@ class ModelExecutor:
         return self._source.agree(endings)
 
     def capture(self, descriptor: Record) -> int:
-        self._graphs.append(self._device.capture(partial(self.launch, descriptor, ())))
-        return self._graphs[-1].ptr
+        graph = self._device.capture(partial(self.launch, descriptor, ()))
+        self._graphs[graph.ptr] = graph
+        return graph.ptr
+
+    def destroy(self, address: int) -> None:
+        del self._graphs[address]
 
     def launch(self, descriptor: Record, rows: Sequence[Record]) -> None:
         phase, shape = descriptor["phase"], descriptor["shape"]

@@ -62,14 +62,14 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self.state = grammar.start.deep_copy()
-        self.pending: tuple[Future[Batch], int] | None = None
+        self.pending: tuple[Future[MaskBatch], int] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "state"), name)
 
 
 @dataclass(frozen=True)
-class Batch:
+class MaskBatch:
     """The masks of some matchers, and the reason for each row that has failed."""
 
     masks: np.ndarray
@@ -106,7 +106,7 @@ class MaskFiller:
     ) -> tuple[dict[int, str], set[int]]:
         deadline = time.monotonic() + timeout
         wait(self._start(matchers, tokens, timeout), timeout)
-        members: dict[Future[Batch], list[tuple[int, int]]] = defaultdict(list)
+        members: dict[Future[MaskBatch], list[tuple[int, int]]] = defaultdict(list)
         for index, matcher in enumerate(matchers):
             assert matcher.pending is not None
             members[matcher.pending[0]].append((index, matcher.pending[1]))
@@ -132,7 +132,7 @@ class MaskFiller:
     def close(self) -> None:
         self._threads.close()
 
-    def _start(self, matchers: Sequence[Matcher], tokens: Sequence[int], timeout: float) -> list[Future[Batch]]:
+    def _start(self, matchers: Sequence[Matcher], tokens: Sequence[int], timeout: float) -> list[Future[MaskBatch]]:
         """Starts on each mask that is not under way. Returns the batches that are worth waiting for."""
         groups: dict[Grammar | None, list[int]] = defaultdict(list)
         for index, (matcher, token) in enumerate(zip(matchers, tokens, strict=True)):
@@ -152,7 +152,7 @@ class MaskFiller:
                 quick.append(future)
         return quick
 
-    def _compute_shared(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> Batch:
+    def _compute_shared(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> MaskBatch:
         started = time.monotonic()
         batch = self._compute(self._shared_executor, matchers, tokens)
         if time.monotonic() - started > timeout:
@@ -160,7 +160,7 @@ class MaskFiller:
                 grammar.distrust()
         return batch
 
-    def _compute_alone(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> Batch:
+    def _compute_alone(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> MaskBatch:
         from llguidance import LLExecutor
 
         if not hasattr(self._of_thread, "executor"):
@@ -170,7 +170,7 @@ class MaskFiller:
         matchers[0].grammar.record_step_alone(was_slow=time.monotonic() - started > timeout / 2)
         return batch
 
-    def _compute(self, executor: LLExecutor, matchers: Sequence[Matcher], tokens: Sequence[int]) -> Batch:
+    def _compute(self, executor: LLExecutor, matchers: Sequence[Matcher], tokens: Sequence[int]) -> MaskBatch:
         states = [matcher.state for matcher in matchers]
         drawn = [(state, int(token)) for state, token in zip(states, tokens, strict=True) if token >= 0]
         if len(drawn) == 1:  # llguidance keeps the GIL for a batch of one, even to wait for the lexer's lock
@@ -180,7 +180,7 @@ class MaskFiller:
         masks = np.empty((len(states), self._words), np.int32)
         targets = [(state, row) for row, state in enumerate(states)]
         executor.unsafe_compute_mask_ptr(targets, masks.ctypes.data, self._words * 4, len(masks))
-        return Batch(masks, {row: failure(state) for row, state in enumerate(states) if state.is_error()})
+        return MaskBatch(masks, {row: failure(state) for row, state in enumerate(states) if state.is_error()})
 
     def _filler(self) -> LLMatcher:
         """A matcher that has failed already, and so takes no time."""
