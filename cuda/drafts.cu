@@ -133,6 +133,8 @@ struct WriteDraftsArgs {
 extern "C" __global__ void write_drafts(const __grid_constant__ WriteDraftsArgs args) {
     take_turn();
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row >= args.rows || args.samples[row].slot == PADDING) return;
-    args.history[i64(args.samples[row].slot) * args.history_stride + args.samples[row].length] = args.sampled[row].token;
+    if (row >= args.rows) return;
+    const Sample sample = args.samples[row];
+    if (sample.slot == PADDING) return;
+    args.history[i64(sample.slot) * args.history_stride + sample.length] = args.sampled[row].token;
 }

@@ -20,10 +20,10 @@ extern "C" __global__ void derive_positions(const __grid_constant__ PositionsArg
     const int logprob_entries = padding ? 0 : 1 + args.settings[row.slot].logprobs;
 
     for (int i = threadIdx.x; i < row.samples; i += blockDim.x) {
-        const int offset = row.count - row.samples + i;
+        const int offset = row.count - row.samples + i, logprobs_at = row.logprobs_at + i * logprob_entries;
         args.samples[row.sample + i] =
             padding ? Sample{0, PADDING, 0, 0}
-                    : Sample{row.token + offset, row.slot, position + offset + 1, row.logprobs_at + i * logprob_entries};
+                    : Sample{row.token + offset, row.slot, position + offset + 1, logprobs_at};
     }
     if (!args.tokens) return;
     for (int i = threadIdx.x; i < row.count; i += blockDim.x)
