@@ -25,6 +25,10 @@ struct PrefillWork {
     int token, position, table, count;
 };
 
+struct RecurrentWork {
+    int token, position, table, count, first_chunk;
+};
+
 struct Sample {
     int token, slot, length, logprobs_at;
 };

@@ -17,6 +17,7 @@ IN_CYTHON = {
     "Token": layouts.TOKEN,
     "DecodeWork": layouts.DECODE_WORK,
     "PrefillWork": layouts.PREFILL_WORK,
+    "RecurrentWork": layouts.RECURRENT_WORK,
     "Sample": layouts.SAMPLE,
     "SampledToken": layouts.SAMPLED_TOKEN,
     "Logprob": layouts.LOGPROB,

@@ -111,6 +111,7 @@ class Toy(Driver):
         self.planner = Planner(
             self.batch,
             groups=len(groups),
+            recurrent=[number for number, kind in enumerate(groups) if kind == RECURRENT],
             window=self.window,
             max_tokens=budget + samples,
             max_samples=samples,
@@ -214,6 +215,7 @@ class Toy(Driver):
 
     def _forward(self, rows: list[Row], plan: dict, query_tokens: int) -> None:
         tables = self._check_work(rows, plan, query_tokens)
+        state_tables = self._check_recurrent_work(rows, plan) if RECURRENT in self.groups else {}
         prefills = [row for row in rows if not row.items]
         # Prefills write in order, then decodes: the last first, as none may rely on another.
         before = self.cells.copy()
@@ -230,7 +232,12 @@ class Toy(Driver):
             self._states.update(enumerate(states[start + 1 :], row.token))
             for number, (kind, table) in enumerate(zip(self.groups, plan["block_tables"], strict=True)):
                 marks = [absorb(state, number) for state in states[1:]]
-                self._use_cache(kind, table[tables[row.token] :], marks, start, before)
+                if kind == RECURRENT:
+                    first = max(0, row.position - 1) // BLOCK_TOKENS
+                    blocks = np.concatenate([np.full(first, -1), table[state_tables[row.token] + first :]])
+                else:
+                    blocks = table[tables[row.token] :]
+                self._use_cache(kind, blocks, marks, start, before)
 
     def _use_cache(self, kind: int, blocks: np.ndarray, marks: list[int], start: int, before: np.ndarray) -> None:
         """Check the cells that positions from `start` on read, and write theirs."""
@@ -292,6 +299,16 @@ class Toy(Driver):
             for at in range(0, row.count, PREFILL_TILE):
                 wanted.append([row.token + at, row.position + at, table, min(PREFILL_TILE, row.count - at)])
         assert sorted(tiles) == wanted
+        return tables
+
+    def _check_recurrent_work(self, rows: list[Row], plan: dict) -> dict[int, int]:
+        """Returns each row's offset in the recurrent groups' tables, by its first token."""
+        work, chunks = plan["recurrent_work"].tolist(), 0
+        tables = {token: table for token, _, table, count, _ in work if count}
+        for item, row in zip(work[: len(rows)], sorted(rows, key=lambda row: row.count == 1), strict=True):
+            assert item == [row.token, row.position, tables[row.token], row.count, chunks]
+            chunks += len({at // BLOCK_TOKENS for at in range(row.position, row.end)}) if row.count > 1 else 0
+        assert all(item[3:] == [0, chunks] for item in work[len(rows) :])
         return tables
 
     def _phase(self, index: int) -> Phase:

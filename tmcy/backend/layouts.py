@@ -84,6 +84,7 @@ ROW = _int_record(*Row._fields)
 TOKEN = _int_record("slot", "position", "rope_length")
 DECODE_WORK = _int_record("token", "position", "table", "split", "splits", "count")
 PREFILL_WORK = _int_record("token", "position", "table", "count")
+RECURRENT_WORK = _int_record("token", "position", "table", "count", "first_chunk")
 SAMPLE = _int_record("token", "slot", "length", "logprobs_at")
 
 
@@ -112,6 +113,11 @@ class StepPlan:
             be sampled, and `logprobs_at` is where its entries start in the step's logprob buffer.
             A sequence's rows are adjacent, by rising length. A padding row has slot `PADDING` and token 0.
         max_query_tokens: no `count` of `decode_work` is larger. A host integer, fixed in a graph.
+        recurrent_work: (token, position, table, count, first_chunk) for each sequence, if the model has a
+            recurrent cache group. Those with several tokens come first, and unused items, with `count` 0, last.
+            `table` indexes a recurrent group's `blocks`, which hold only the entries from that of `position` - 1
+            on; so it may be negative. A *chunk* is a sequence's tokens within one block. `first_chunk` counts
+            the chunks of the earlier sequences that have several tokens.
     """
 
     tokens: Array
@@ -120,6 +126,7 @@ class StepPlan:
     blocks: Array
     samples: Array
     max_query_tokens: int = 1
+    recurrent_work: Array = None
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@ from libcpp.vector cimport vector
 
 from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.phase cimport Phase
-from tmcy.runtime.records cimport DecodeWork, PrefillWork, Row, Shape, ScheduledStep
+from tmcy.runtime.records cimport DecodeWork, PrefillWork, RecurrentWork, Row, ScheduledStep, Shape
 
 
 # Where each array of a plan starts, in bytes. The device writes the first two, and the host the others.
 cdef struct PlanOffsets:
-    size_t tokens, samples, rows, decode_work, prefill_work, block_tables
+    size_t tokens, samples, rows, decode_work, prefill_work, recurrent_work, block_tables
 
 
 # A row's decode attention, or one tile of its prefill attention.
@@ -20,8 +20,9 @@ cdef struct AttentionTask:
 
 cdef class Planner:
     cdef PersistentBatch batch
-    cdef int groups, max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
+    cdef int max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
     cdef size_t table_bytes
+    cdef vector[int] recurrent, paged  # the cache groups of each kind
     cdef readonly size_t nbytes
     cdef list mirrors
     cdef vector[uintptr_t] host, host_address, device_address  # by phase
@@ -33,6 +34,7 @@ cdef class Planner:
     cdef Shape bucket(self, Shape exact) noexcept nogil
     cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil
     cdef int write_prefill_work(self, ScheduledStep* step, PrefillWork* items) except -1 nogil
+    cdef void write_recurrent_work(self, ScheduledStep* step, RecurrentWork* items, int32_t* tables) noexcept nogil
     cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil
     cdef size_t write_tables(self, ScheduledStep* step, int group, int32_t* tables) noexcept nogil
     cdef int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil

@@ -16,6 +16,7 @@ class Planner:
         split_items: int,
         split_min_blocks: int,
         max_graph_tokens: int,
+        recurrent: Iterable[int] = (),
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...

@@ -15,6 +15,8 @@ cdef class Planner:
 
     Args:
         groups: the cache groups. Each has its own block tables, at the same offsets.
+        recurrent: which of the groups are recurrent. Their tables hold only the entries that a step uses, and
+            come before the others, so that however many there are, they go up in the plan's first copy.
         window: the most positions that a token sees in any group, or 0 for all.
         split_items, split_min_blocks: the backend's `SplitPolicy`.
         max_graph_tokens: a step with prompts in it is a graph only up to this size.
@@ -35,15 +37,17 @@ cdef class Planner:
         int split_items,
         int split_min_blocks,
         int max_graph_tokens,
+        recurrent=(),
     ):
         cdef int rows = batch.sequences.size()
-        self.batch, self.groups = batch, groups
+        self.batch, self.recurrent = batch, sorted(recurrent)
+        self.paged = sorted(set(range(groups)) - set(recurrent))
         self.seen_blocks = ceil_div(window, BLOCK_TOKENS) + 1 if window else INT_MAX
         self.max_rows, self.max_tokens, self.max_samples = rows, max_tokens, max_samples
         self.split_items, self.split_min_blocks, self.max_graph_tokens = split_items, split_min_blocks, max_graph_tokens
         self.table_bytes = aligned(<size_t>rows * ceil_div(max_length, BLOCK_TOKENS) * sizeof(int32_t))
         cdef Shape largest = Shape(rows, max_tokens, rows + split_items, most_tiles(self, max_tokens), max_samples, 1)
-        self.nbytes = lay_out(largest).block_tables + groups * self.table_bytes
+        self.nbytes = lay_out(largest, self.recurrent.size()).block_tables + self.paged.size() * self.table_bytes
 
     def bind(self, mirrors):
         """Take a `Mirror` of `nbytes` for each phase."""
@@ -56,19 +60,24 @@ cdef class Planner:
     def arrays(self, int phase, dict shape):
         """A plan's int32 device arrays by name, with a record in each row. "block_tables" has one for each group."""
         cdef Shape sizes = shape
-        cdef PlanOffsets at = lay_out(sizes)
+        cdef PlanOffsets at = lay_out(sizes, self.recurrent.size())
         buffer = self.mirrors[phase].device
 
         def view(offset, count, record_bytes):
             return buffer[offset // 4 : (offset + count * record_bytes) // 4].reshape(count, record_bytes // 4)
 
+        work_items = sizes.rows if self.recurrent.size() else 0
+        start = at.recurrent_work + work_items * sizeof(RecurrentWork)
+        tables = dict(zip(self.recurrent, view(start, self.recurrent.size(), 4 * state_entries(sizes))))
+        tables.update(zip(self.paged, view(at.block_tables, self.paged.size(), self.table_bytes)))
         return {
             "tokens": view(at.tokens, sizes.tokens, sizeof(Token)),
             "samples": view(at.samples, sizes.samples, sizeof(Sample)),
             "rows": view(at.rows, sizes.rows + 1, sizeof(Row)),
             "decode_work": view(at.decode_work, sizes.decode_items, sizeof(DecodeWork)),
             "prefill_work": view(at.prefill_work, sizes.prefill_items, sizeof(PrefillWork)),
-            "block_tables": list(view(at.block_tables, self.groups, self.table_bytes)),
+            "recurrent_work": view(at.recurrent_work, work_items, sizeof(RecurrentWork)),
+            "block_tables": [tables[group] for group in range(len(tables))],
         }
 
     cdef int pack(self, Phase phase) except -1 nogil:
@@ -79,19 +88,23 @@ cdef class Planner:
         if not step.eager:
             step.shape = self.bucket(step.shape)
 
-        cdef PlanOffsets at = lay_out(step.shape)
+        cdef PlanOffsets at = lay_out(step.shape, self.recurrent.size())
         cdef uintptr_t plan = self.host[phase.index]
         cdef uintptr_t source = self.host_address[phase.index], target = self.device_address[phase.index]
         cdef size_t start, used
         cdef int group
+        cdef RecurrentWork* work = <RecurrentWork*>(plan + at.recurrent_work)
         self.write_decode_work(step, <DecodeWork*>(plan + at.decode_work))
         self.write_prefill_work(step, <PrefillWork*>(plan + at.prefill_work))
         self.write_rows(step, <Row*>(plan + at.rows))
+        if self.recurrent.size():
+            self.write_recurrent_work(step, work, <int32_t*>(work + step.shape.rows))
         phase.uploads.c_add(target + at.rows, source + at.rows, at.block_tables - at.rows)
-        for group in range(self.groups):
-            start = at.block_tables + group * self.table_bytes
+        start = at.block_tables
+        for group in self.paged:
             used = self.write_tables(step, group, <int32_t*>(plan + start))
             phase.uploads.c_add(target + start, source + start, used)
+            start += self.table_bytes
         return 0
 
     cdef int divide(self, ScheduledStep* step) except -1 nogil:
@@ -179,6 +192,28 @@ cdef class Planner:
         memset(items + used, 0, (step.shape.prefill_items - used) * sizeof(PrefillWork))
         return 0
 
+    cdef void write_recurrent_work(self, ScheduledStep* step, RecurrentWork* items, int32_t* tables) noexcept nogil:
+        """Write an item for each row, and each recurrent group's table."""
+        cdef Row* row
+        cdef const int32_t* blocks
+        cdef size_t index, group, stride = state_entries(step.shape)
+        cdef int single, first, end, entry, used = 0, entries = 0, chunks = 0
+        for single in range(2):
+            for index in range(step.rows.size()):
+                row = &step.rows[index]
+                if (row.count == 1) != single:
+                    continue
+                first, end = max(0, row.position - 1) // BLOCK_TOKENS, ceil_div(row.position + row.count, BLOCK_TOKENS)
+                items[used] = RecurrentWork(row.token, row.position, entries - first, row.count, chunks)
+                for group in range(self.recurrent.size()):
+                    blocks = self.batch.sequences[row.slot].tables[self.recurrent[group]].blocks.data()
+                    for entry in range(first, end):
+                        tables[group * stride + entries + entry - first] = blocks[entry]
+                used, entries = used + 1, entries + end - first
+                chunks += 0 if single else end - row.position // BLOCK_TOKENS
+        for index in range(used, step.shape.rows):
+            items[index] = RecurrentWork(0, 0, 0, 0, chunks)
+
     cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil:
         """The step's rows, then one that covers the bucket's spare tokens and samples, then empty ones."""
         cdef size_t used = step.rows.size()
@@ -226,15 +261,22 @@ cdef class Planner:
         return 0
 
 
-cdef PlanOffsets lay_out(Shape shape) noexcept nogil:
+cdef PlanOffsets lay_out(Shape shape, size_t recurrent_groups) noexcept nogil:
     cdef PlanOffsets at
     at.tokens = 0
     at.samples = at.tokens + aligned(shape.tokens * sizeof(Token))
     at.rows = at.samples + aligned(shape.samples * sizeof(Sample))
     at.decode_work = at.rows + aligned((shape.rows + 1) * sizeof(Row))
     at.prefill_work = at.decode_work + aligned(shape.decode_items * sizeof(DecodeWork))
-    at.block_tables = at.prefill_work + aligned(shape.prefill_items * sizeof(PrefillWork))
+    at.block_tables = at.recurrent_work = at.prefill_work + aligned(shape.prefill_items * sizeof(PrefillWork))
+    if recurrent_groups:  # their tables follow their work
+        at.block_tables += aligned(shape.rows * sizeof(RecurrentWork) + recurrent_groups * 4 * state_entries(shape))
     return at
+
+
+cdef inline size_t state_entries(Shape shape) noexcept nogil:
+    """The most entries of a recurrent group that a step uses."""
+    return 2 * shape.rows + shape.tokens // BLOCK_TOKENS
 
 
 cdef int most_tiles(Planner planner, int tokens) noexcept nogil:

@@ -28,6 +28,10 @@ cdef struct PrefillWork:
     int32_t token, position, table, count
 
 
+cdef struct RecurrentWork:
+    int32_t token, position, table, count, first_chunk
+
+
 cdef struct Sample:
     int32_t token, slot, length, logprobs_at
 

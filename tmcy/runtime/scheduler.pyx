@@ -2,7 +2,7 @@
 
 from libc.limits cimport INT_MAX
 
-from tmcy.runtime.progress cimport NOT_FINITE, Progress
+from tmcy.runtime.progress cimport NOT_FINITE, NOTHING_ALLOWED, Progress
 from tmcy.runtime.records cimport cache_end, is_decoding, upper_length
 from tmcy.runtime.sync cimport unix_microseconds
 
@@ -63,9 +63,13 @@ cdef class Scheduler:
 
     cdef int reclaim(self) except -1 nogil:
         """Take back the blocks of the sequences that have just ended."""
-        cdef int slot
+        cdef int slot, ending
+        cdef bint spoilt
         for slot in self.batch.just_ended:
-            self.cache.finish(&self.batch.sequences[slot], self.batch.sequences[slot].ending != NOT_FINITE)
+            ending = self.batch.sequences[slot].ending
+            # After a failed sample, the step in flight computes the same position again, from a state that is past it.
+            spoilt = ending == NOT_FINITE or (ending == NOTHING_ALLOWED and not self.cache.can_rewind)
+            self.cache.finish(&self.batch.sequences[slot], not spoilt)
         self.batch.just_ended.clear()
         return 0
 

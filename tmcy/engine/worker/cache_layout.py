@@ -28,6 +28,7 @@ class CacheLayout:
 
     Attributes:
         groups: in the order of `LayerCache.group`.
+        recurrent: the indices of the recurrent groups.
         block_bytes: of one block of the pool.
         window: the most positions that a token sees in any attention layer, or 0 for all.
     """
@@ -47,6 +48,7 @@ class CacheLayout:
             filling[spec] = group, used + 1
             start = used % per_lane * spec.block_bytes
             self._places.append((group, used // per_lane, slice(start, start + spec.block_bytes)))
+        self.recurrent = [i for i, group in enumerate(self.groups) if isinstance(group, RecurrentGroup)]
         windows = [spec.window for spec in specs if isinstance(spec, PagedCacheSpec)]
         self.window = max(windows) if windows and all(windows) else 0
 

@@ -92,6 +92,7 @@ class ModelExecutor:
         self.planner = Planner(
             self.batch,
             groups=len(self.cache_layout.groups),
+            recurrent=self.cache_layout.recurrent,
             window=self.cache_layout.window,
             max_tokens=limits.max_tokens,
             max_samples=limits.max_samples,
