@@ -35,6 +35,11 @@ def test_a_hit_is_the_longest_length_that_every_group_can_resume_from():
     assert cached(toy, text(300) + text(100, 1)) == 256
 
 
+def test_the_second_prompt_with_a_common_start_leaves_a_snapshot_for_the_third():
+    toy = Toy(groups=[FULL, RECURRENT], budget=1000)
+    assert [cached(toy, text(200) + text(200, seed)) for seed in (1, 2, 3, 4)] == [0, 0, 192, 192]
+
+
 def test_decoding_keeps_only_its_latest_snapshot():
     toy = Toy(groups=[RECURRENT])
     first = toy.submit(text(100), 400)

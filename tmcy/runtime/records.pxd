@@ -88,6 +88,7 @@ cdef struct Sequence:
     int settled  # how many full blocks it had when it last cached and trimmed them
     vector[BlockTable] tables  # by cache group
     vector[int32_t] path  # the prefix tree's node for each of its first full blocks
+    int matched  # the full blocks of its tokens that the prefix tree knew when it started
     Salt salt
     bint transient  # its salt ends with it
     bint left_blocks  # its salt may have cached blocks that it does not hold

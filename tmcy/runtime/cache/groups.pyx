@@ -114,7 +114,8 @@ cdef class RecurrentGroup(CacheGroup):
     Entry i holds the state after the last position computed in block i, or is -1. A step reads the
     entry of the position before its first, and writes each entry of its own positions that has a block.
     So a full block's entry is a snapshot, from which another sequence can resume. Snapshots are large:
-    a prompt leaves one at its last block boundary, and decoding only its latest.
+    a prompt leaves one at its last block boundary and one where it parts from the cached prompts, as after
+    a common system prompt. Decoding leaves only its latest.
     """
 
     def __cinit__(self):
@@ -124,13 +125,14 @@ cdef class RecurrentGroup(CacheGroup):
         return max(0, position - 1) // BLOCK_TOKENS
 
     cdef int c_peak(self, int length, int chunk) noexcept nogil:
-        return min(ceil_div(length, BLOCK_TOKENS), 3)  # the state read, a snapshot and the state written
+        # The state read, the state written, and the snapshots between them.
+        return min(ceil_div(length, BLOCK_TOKENS), 3 if chunk <= BLOCK_TOKENS else 4)
 
     cdef int entries(self, const Sequence* sequence, int end) noexcept nogil:
         return ceil_div(end, BLOCK_TOKENS)
 
     cdef bint keeps(self, const Sequence* sequence, int entry, int entries) noexcept nogil:
-        return entry == entries - 1 or entry == prompt_snapshot(sequence)
+        return entry == entries - 1 or entry == prompt_snapshot(sequence) or entry == sequence.matched - 1
 
     cdef void share(self, Sequence* sequence, int full) noexcept nogil:
         cdef int entry, block

@@ -47,7 +47,7 @@ cdef class CacheManager:
             if node == NONE:
                 break
             sequence.path.push_back(node)
-        hit = sequence.path.size()
+        hit = sequence.matched = sequence.path.size()
         while hit != agreed:
             agreed = hit
             for group in self.groups:
