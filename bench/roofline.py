@@ -23,7 +23,7 @@ def roofline(config: ModelConfig, job: Workload) -> float | None:
     if config.has_experts or job.prefix or job.rate:
         return None
     shape, layers = config.shape, config.layers
-    format = config.quantization.encoding.format if config.quantization else None
+    format = config.quantization.encodings[0].format if config.quantization else None
     queries = shape.heads * shape.head_dim
     body = layers * Decoder.build(config).declared.gemm_shapes(layers, shape.vocab).layer_weights
     bytes_per_weight = 0.5 + 2.5 / format.group if isinstance(format, Int4) else 1 if format else 2

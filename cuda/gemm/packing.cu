@@ -13,6 +13,7 @@ struct Matrix {
     }
 
     INLINE float real(int row, int column) const { return read_as<float>(at(row, column), type); }
+    INLINE u8 byte(int row, int column) const { return *static_cast<const u8*>(at(row, column)); }
 };
 
 struct Nibbles {
@@ -88,11 +89,30 @@ extern "C" __global__ void __launch_bounds__(256) pack_int4(const __grid_constan
 }
 
 struct PackFp4Args {
-    i64 values[4];     // a Matrix of bytes of two codes, or of plain weights to be rounded
-    i64 exponents[4];  // a Matrix, with address 0 for plain weights
+    i64 values[4];        // a Matrix of bytes of two codes, or of plain weights to be rounded
+    i64 scales[4];        // a Matrix of bytes, with address 0 for plain weights
+    i64 tensor_scale[4];  // a Matrix of one number for NVFP4, and otherwise address 0
     void* out;
     int depth;
+    int divides;
 };
+
+INLINE float find_fp4_scale(const PackFp4Args& args, int row, int column) {
+    const auto &values = reinterpret_cast<const Matrix&>(args.values),
+               &scales = reinterpret_cast<const Matrix&>(args.scales),
+               &tensor_scale = reinterpret_cast<const Matrix&>(args.tensor_scale);
+    if (column >= args.depth) return 0;
+    if (scales.address) {
+        const u8 byte = scales.byte(row, column / GROUP);
+        if (!tensor_scale.address) return ldexpf(1.0f, byte - 127);
+        const float scale = widen(u16(e4m3_pair(byte, 0)));
+        return args.divides ? scale / tensor_scale.real(0, 0) : scale * tensor_scale.real(0, 0);
+    }
+    float largest = 0;
+    for (int c = column; c < column + GROUP; ++c) largest = fmaxf(largest, fabsf(values.real(row, c)));
+    const float power_of_two = __uint_as_float(__float_as_uint(largest) & 0x7f800000);
+    return fmaxf(GROUP == 32 ? power_of_two / 4 : widen(u16(pack(largest / 6, 0))), 0x1p-24f);
+}
 
 // Rounds to nearest, ties to even. Codes are 0.5 apart below 2, 1 apart below 4, and 2 apart from there.
 INLINE u32 to_e2m1(float value) {
@@ -103,24 +123,13 @@ INLINE u32 to_e2m1(float value) {
 
 // Grid: (strips, units). A block writes a record, a word to a thread.
 extern "C" __global__ void __launch_bounds__(256) pack_fp4(const __grid_constant__ PackFp4Args args) {
-    __shared__ int exponents[UNIT / GROUP][STRIP];
-    const auto &values = reinterpret_cast<const Matrix&>(args.values),
-               &stored = reinterpret_cast<const Matrix&>(args.exponents);
-    const auto byte = [](const Matrix& matrix, int row, int column) { return *static_cast<const u8*>(matrix.at(row, column)); };
+    __shared__ float scales[UNIT / GROUP][STRIP];
+    const auto& values = reinterpret_cast<const Matrix&>(args.values);
     Fp4Record& record = static_cast<Fp4Record*>(args.out)[record_index(blockIdx.x, blockIdx.y, gridDim.y)];
     const int first_row = blockIdx.x * STRIP, first_column = blockIdx.y * UNIT;
     if (const int row = threadIdx.x % STRIP, index = threadIdx.x / STRIP; index < UNIT / GROUP) {
-        const int column = first_column + index * GROUP;
-        int exponent = 0;
-        if (column < args.depth && stored.address) {
-            exponent = byte(stored, first_row + row, column / GROUP) - 127;
-        } else if (column < args.depth) {
-            float largest = 0x1p-22f;
-            for (int c = column; c < column + GROUP; ++c) largest = fmaxf(largest, fabsf(values.real(first_row + row, c)));
-            exponent = int(__float_as_uint(largest) >> 23) - 127 - 2;
-        }
-        exponents[index][row] = exponent;
-        reinterpret_cast<u16*>(&record.scales[index][row % 8])[row / 8] = u16(pack(ldexpf(1.0f, exponent), 0));
+        const float scale = scales[index][row] = find_fp4_scale(args, first_row + row, first_column + index * GROUP);
+        reinterpret_cast<u16*>(&record.scales[index][row % 8])[row / 8] = u16(pack(scale, 0));
     }
     __syncthreads();
 
@@ -130,8 +139,8 @@ extern "C" __global__ void __launch_bounds__(256) pack_fp4(const __grid_constant
         const int reg = nibble % 4, row = lane / 4 + reg % 2 * 8;
         const int place = slab * 64 + k * 16 + reg / 2 * 8 + lane % 4 * 2 + nibble / 4, column = first_column + place;
         if (column >= args.depth) continue;
-        const u32 code = stored.address ? byte(values, first_row + row, column / 2) >> column % 2 * 4 & 15
-                                        : to_e2m1(ldexpf(values.real(first_row + row, column), -exponents[place / GROUP][row]));
+        const u32 code = args.scales[0] ? values.byte(first_row + row, column / 2) >> column % 2 * 4 & 15
+                                        : to_e2m1(values.real(first_row + row, column) / scales[place / GROUP][row]);
         word |= Fp4Bits(reg).place(code) << nibble / 4 * 16;
     }
     reinterpret_cast<u32*>(record.words)[threadIdx.x] = word;

@@ -88,7 +88,7 @@ INLINE void multiply_slab(float (&sums)[BLOCK_M / 2], const u8* stage, int strip
 // Codes go in as they come out of their word, a second product takes their bias and zero point off,
 // and the scale is applied to the sums.
 INLINE void multiply_codes(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, int slab) {
-    constexpr int STEPS = GROUP < 64 ? GROUP / 16 : 4;  // that share a scale
+    constexpr int STEPS = GROUP < 64 ? 2 : 4;  // that share a scale
     const int lane = lane_index();
     const Int4Record& record = reinterpret_cast<const Int4Record*>(stage)[record_index(strip, slab / 2, UNITS)];
     const uint4 four = record.words[slab % 2][lane];

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.checkpoints import save_tensors, tiny_config
-from tests.support.quantized import awq, block_fp8, compressed, gptq
+from tests.support.quantized import awq, block_fp8, compressed, compressed_fp4, gptq, modelopt
 from tmcy.backend.reference.device import ReferenceDevice
 from tmcy.checkpoint import CheckpointError
 from tmcy.models.config import read_config
@@ -47,6 +47,15 @@ def load(directory, config, tensors):
         (gptq(dynamic={".*mlp.*": {"bits": 8}}), "dynamic"),
         (block_fp8(weight_block_size=[64, 64]), r"weight_block_size \[64, 64\]"),
         (block_fp8(fmt="e5m2"), "fmt 'e5m2'"),
+        (modelopt("NVFP4_AWQ"), "quant_algo 'nvfp4_awq'"),
+        (modelopt("NVFP4", group_size=32), "group_size 32"),
+        (
+            modelopt(
+                "MIXED_PRECISION", quantized_layers={KEYS: {"quant_algo": "FP8"}, "model": {"quant_algo": "NVFP4"}}
+            ),
+            "different formats",
+        ),
+        (compressed_fp4("mxfp4") | {"format": "nvfp4-pack-quantized"}, "group_size 32"),
         (compressed(num_bits=8), "num_bits 8"),
         (compressed(type="float", strategy="tensor_group"), "num_bits 4"),
         (compressed(strategy="tensor"), "strategy 'tensor'"),

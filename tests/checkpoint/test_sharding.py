@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.quantized import awq, block_fp8, compressed, gptq
+from tests.support.quantized import awq, block_fp8, compressed, gptq, modelopt
 from tmcy.backend.layouts import StepPlan
 from tmcy.backend.model_ops import Normed, Store
 from tmcy.backend.reference.device import ReferenceDevice
@@ -38,6 +38,7 @@ CASES = {
     "gptq channel": ("llama", {"quantization_config": gptq(-1)}),
     "gptq experts": ("mixtral", {"quantization_config": gptq(64)}),
     "compressed": ("llama", {"quantization_config": compressed(group_size=64, symmetric=False)}),
+    "nvfp4": ("llama", {"quantization_config": modelopt("NVFP4")}),
     "fp8 block": ("qwen3_moe", {"quantization_config": block_fp8(), "moe_intermediate_size": 320, **HEADS_OF_128}),
     "fp8 channel": ("llama", {"quantization_config": compressed(type="float", num_bits=8, strategy="channel")}),
 }

@@ -55,7 +55,7 @@ def every_variant(target):
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
         found.append(variants.gemm(target, next(dtypes), tiling))
     for m, dtype, activation in (8, BF16, Activation.CLAMPED_SWIGLU), (32, FP16, Activation.GELU_TANH):
-        problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32, floats=True))
+        problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32 if m == 8 else 16, floats=True))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
         found.append(variants.gemm(target, dtype, tiling, activation))
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]

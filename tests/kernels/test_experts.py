@@ -39,7 +39,7 @@ def routed_inputs(rig, tokens, experts):
         (128, 8, False, None),
         (8, 2, True, Int4(64)),
         (16, 3, False, Fp8(1)),
-        (32, 4, False, Fp4()),
+        (32, 4, False, Fp4(32)),
     ],
 )
 def test_mixture(rig, experts, chosen, shared, format):

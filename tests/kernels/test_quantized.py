@@ -49,6 +49,14 @@ def fp4_source(rig, rows, depth):
     return lambda side: Fp4Source(side.put(codes)[::2], side.put(exponents))
 
 
+def nvfp4_source(rig, rows, depth, divides):
+    """The tensor's scale is a power of two, so that the GPU's 16-bit scales are exact."""
+    codes = rig.rng.integers(256, size=(rows, depth // 2), dtype=np.uint8)
+    scales = rig.rng.uniform(10, 448, (rows, depth // 16)).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    factor = np.float32([[2.0**14 if divides else 2.0**-14]])
+    return lambda side: Fp4Source(side.put(codes), side.put(scales), side.put_exact(factor), divides)
+
+
 def plain_source(rig, rows, depth):
     values = rig.normal(rows, depth, std=depth**-0.5)
     values[3, :128] = 0
@@ -65,8 +73,11 @@ CASES = {
     "symmetric-channel": (Int4(128), 576, lambda *size: int4_source(*size, 576, "symmetric", None)),
     "reordered-64": (Int4(64, reordered=True), 384, lambda *size: int4_source(*size, 64, "gptq", shuffled(384))),
     "rounded-int4": (Int4(64), 192, plain_source),
-    "mxfp4": (Fp4(), 576, fp4_source),
-    "rounded-fp4": (Fp4(), 192, plain_source),
+    "mxfp4": (Fp4(32), 576, fp4_source),
+    "rounded-fp4": (Fp4(32), 192, plain_source),
+    "nvfp4": (Fp4(16), 576, lambda *size: nvfp4_source(*size, divides=False)),
+    "nvfp4-dividing": (Fp4(16), 128, lambda *size: nvfp4_source(*size, divides=True)),
+    "rounded-nvfp4": (Fp4(16), 192, plain_source),
     "fp8-block": (Fp8(128), 1152, lambda *size: fp8_source(*size, (128, 128))),
     "fp8-channel": (Fp8(1), 384, lambda *size: fp8_source(*size, (1, None))),
     "fp8-tensor": (Fp8(128), 576, lambda *size: fp8_source(*size, (None, None))),

@@ -155,6 +155,17 @@ def test_latent_attention_refuses_a_quantised_cache(saved):
         pass
 
 
+def test_stacked_experts_may_be_transposed_as_in_the_files_of_qwen3_vl(saved, tmp_path, device):
+    model, prompt = saved("qwen3-vl, experts"), random_ids(20)
+    tensors = {name: tensor.numpy() for name, tensor in load_model(model.path, "float16").state_dict().items()}
+    save_tensors(tmp_path, {name: t.swapaxes(1, 2) if ".experts." in name else t for name, t in tensors.items()})
+    shutil.copy(model.path / "config.json", tmp_path)
+    with open_engine(Saved(tmp_path, model.config), device) as engine:
+        loaded = logits_of(engine, prompt)
+        engine.update_weights(tensors)
+        np.testing.assert_array_equal(logits_of(engine, prompt), loaded)
+
+
 def test_overrides_reach_the_text_config_in_either_spelling(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3-vl"]))
     for overrides in {"num_hidden_layers": 1}, {"text_config": {"num_hidden_layers": 1}}:
@@ -167,7 +178,7 @@ def test_a_module_is_left_unquantised_under_any_of_its_names(tmp_path, spelling)
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["mistral3"] | {"quantization_config": scheme}))
     config = read_config(tmp_path)
     modules = [config.spec.names.spellings(f"language_model.model.layers.{i}.mlp.up_proj") for i in range(2)]
-    assert [config.quantization.covers(*names) for names in modules] == [False, True]
+    assert [bool(config.quantization.encoding_of(*names)) for names in modules] == [False, True]
 
 
 @pytest.mark.parametrize(

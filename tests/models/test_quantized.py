@@ -10,7 +10,17 @@ from safetensors.numpy import load_file
 from tests.support.against_transformers import assert_matches
 from tests.support.checkpoints import save_tensors, tiny_config
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
-from tests.support.quantized import awq, block_fp8, compressed, gptq, round_to_fp8, round_to_int4
+from tests.support.quantized import (
+    awq,
+    block_fp8,
+    compressed,
+    compressed_fp4,
+    encode,
+    gptq,
+    modelopt,
+    round_to_fp8,
+    round_to_int4,
+)
 from tests.support.serving import SMALL, array_module, generate, generate_all, open_engine, submit
 from tmcy import Status, TurboMind
 from tmcy.backend.attention import AttentionShape
@@ -42,6 +52,10 @@ CASES = {
     "compressed fp8 channel": ("llama", compressed(**FLOAT8, strategy="channel"), BF16),
     "compressed fp8 tensor": ("llama", compressed(**FLOAT8, strategy="tensor"), {}),
     "compressed fp8 block": ("llama", compressed(**FLOAT8, strategy="block", block_structure=[128, 128]), WIDE),
+    "compressed nvfp4": ("qwen3", compressed_fp4("nvfp4"), BF16),
+    "compressed mxfp4": ("llama", compressed_fp4("mxfp4"), {}),
+    "modelopt nvfp4 experts": ("qwen3_moe", modelopt("NVFP4"), {}),
+    "modelopt fp8": ("llama", modelopt("FP8"), WIDE),
     "awq experts": ("mixtral", awq(64, modules_to_not_convert=[]), {}),
     "gptq experts, shared": ("qwen2_moe", gptq(128, sym=True), {}),
     "fp8 experts": ("qwen3_moe", block_fp8(modules_to_not_convert=["lm_head", "mlp.gate"]), {}),
@@ -85,6 +99,34 @@ def test_a_format_equals_its_dequantised_model(make_checkpoint, tmp_path, device
     model = make_checkpoint(family, quantization_config=scheme, **changes)
     with open_engine(model, device, max_prefill_token_num=90) as engine:  # longer FP8 steps round activations too
         assert_matches(engine, plain_copy(model, tmp_path), random_ids(200), 6, device)
+
+
+@pytest.mark.parametrize("library", ["modelopt", "compressed-tensors"])
+def test_a_checkpoint_may_mix_nvfp4_fp8_and_plain_modules(tiny, tmp_path, device, library):
+    """The FFNs are NVFP4, and the second layer's attention is FP8. ModelOpt's record lies beside config.json."""
+    config, fp8 = dict(tiny.config), compressed(**FLOAT8, strategy="tensor")
+    if library == "modelopt":
+        schemes = modelopt("NVFP4"), modelopt("FP8")
+        layers = {f"model.layers.{i}.mlp": {"quant_algo": "NVFP4", "group_size": 16} for i in range(2)}
+        layers |= {f"model.layers.{i}.self_attn.{name}_proj": {"quant_algo": "FP8"} for name in "qkvo" for i in (0, 1)}
+        record = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "exclude_modules": ["*.0.self_attn*"]}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": record}))
+    else:
+        schemes = compressed_fp4("nvfp4"), fp8
+        groups = [scheme["config_groups"]["group_0"] | {"format": scheme["format"]} for scheme in schemes]
+        groups = {"all": groups[0], "attention": groups[1] | {"targets": ["re:.*self_attn"]}}
+        mixed = {"format": "mixed-precision", "config_groups": groups, "ignore": [r"re:.*\.0\.self_attn"]}
+        config["quantization_config"] = fp8 | mixed
+    stored, values = {}, dict(tiny.tensors)
+    for name, tensor in tiny.tensors.items():
+        parts = {"weight": tensor}
+        if ".mlp." in name or ".1.self_attn." in name:
+            parts, values[name] = encode(tensor, schemes["self_attn" in name])
+        stored |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_tensors(tmp_path, stored)
+    with open_engine(replace(tiny, path=tmp_path), device) as engine:
+        assert_runs(engine, replace(tiny, tensors=values), device)
 
 
 @pytest.mark.parametrize(("quantization", "changes"), [("int4", {}), ("fp8", WIDE)])

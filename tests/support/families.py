@@ -40,6 +40,13 @@ def _longrope(pairs: int, original: int, kind: str = "longrope") -> dict[str, An
 _PIXTRAL = _VISION | {"model_type": "pixtral", "head_dim": 16, "image_size": 28, "patch_size": 14}
 _GLM = {"head_dim": 64, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 _LATENT = {key: value for key, value in _GLM.items() if key != "head_dim"} | {"num_key_value_heads": 4}
+_QWEN_VL = {
+    "head_dim": 64,
+    "rope_theta": 5e6,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+_QWEN_VISION |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 _GEMMA4 = {
     "num_hidden_layers": 3,
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
@@ -118,18 +125,13 @@ CONFIGS = {
         },
         _PIXTRAL,
     ),
-    "qwen3-vl": _wrapped(
-        "Qwen3VL",
-        "qwen3_vl",
-        {
-            "model_type": "qwen3_vl_text",
-            "head_dim": 64,
-            "rope_theta": 5e6,
-            "rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True},
-        },
-        {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
-        | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
-        tie_word_embeddings=True,
+    "qwen3-vl": _wrapped("Qwen3VL", "qwen3_vl", _QWEN_VL, _QWEN_VISION, tie_word_embeddings=True),
+    "qwen3-vl, experts": _wrapped(
+        "Qwen3VLMoe",
+        "qwen3_vl_moe",
+        _QWEN_VL
+        | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 192, "tie_word_embeddings": False},
+        _QWEN_VISION,
     ),
     "muse-glimmer": _wrapped(
         "MuseGlimmer",

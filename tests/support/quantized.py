@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from ml_dtypes import float8_e4m3fn
+from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
 Encoded = tuple[dict[str, np.ndarray], np.ndarray]
 """The tensors by suffix, and the dequantised matrix."""
@@ -34,6 +34,15 @@ def compressed(ignore: tuple[str, ...] = (), **weights: Any) -> dict[str, Any]:
     }
 
 
+def compressed_fp4(kind: str) -> dict[str, Any]:
+    group = {"strategy": "tensor_group", "group_size": 16} if kind == "nvfp4" else {"group_size": 32}
+    return compressed(type="float", **group) | {"format": f"{kind}-pack-quantized"}
+
+
+def modelopt(algorithm: str, **more: Any) -> dict[str, Any]:
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
+
+
 def encode(matrix: np.ndarray, config: dict[str, Any]) -> Encoded:
     """`matrix` has the dtype that scales are to have."""
     method = config["quant_method"]
@@ -49,6 +58,17 @@ def encode(matrix: np.ndarray, config: dict[str, Any]) -> Encoded:
         bias = np.zeros(len(matrix), matrix.dtype)  # AutoGPTQ always writes one
         tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T) - np.int32(less), "scales": scales.T}
         return tensors | {"g_idx": groups, "bias": bias}, values
+    if config.get("quant_algo") == "NVFP4":
+        codes, scales, factor, values = round_to_nvfp4(matrix)
+        return {"weight": codes, "weight_scale": scales, "weight_scale_2": factor, "input_scale": factor}, values
+    if config.get("format") == "nvfp4-pack-quantized":
+        codes, scales, factor, values = round_to_nvfp4(matrix)
+        tensors = {"weight_packed": codes, "weight_scale": scales}
+        return tensors | dict.fromkeys(["weight_global_scale", "input_global_scale"], 1 / factor.reshape(1)), values
+    if config.get("format") == "mxfp4-pack-quantized":
+        exponents = np.floor(np.log2(np.abs(matrix.astype(np.float32)).reshape(len(matrix), -1, 32).max(axis=2))) - 2
+        codes, values = _round_to_e2m1(matrix, 2**exponents)
+        return {"weight_packed": codes, "weight_scale": (exponents + 127).astype(np.uint8)}, values
     if method == "compressed-tensors":
         return _encode_compressed(matrix, config["config_groups"]["group_0"]["weights"])
     if config.get("weight_block_size"):
@@ -86,6 +106,21 @@ def round_to_fp8(matrix: np.ndarray, block: tuple[int, ...]) -> tuple[np.ndarray
     spread = scales.repeat(block[0], 0).repeat(block[1], 1)[: len(matrix), : matrix.shape[1]]
     codes = (weights / spread).clip(-448, 448).astype(float8_e4m3fn)
     return codes, scales, codes.astype(np.float32) * spread
+
+
+def round_to_nvfp4(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Codes, e4m3 scales, the factor that multiplies those, and the values."""
+    largest = np.abs(matrix.astype(np.float32)).reshape(len(matrix), -1, 16).max(axis=2)
+    factor = np.array(largest.max() / (6 * 448), np.float32)
+    scales = (largest / 6 / factor).clip(max=448).astype(float8_e4m3fn)
+    codes, values = _round_to_e2m1(matrix, scales.astype(np.float32) * factor)
+    return codes, scales, factor, values
+
+
+def _round_to_e2m1(matrix: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    spread = scales.repeat(matrix.shape[1] // scales.shape[1], axis=1)
+    codes = (matrix.astype(np.float32) / spread).clip(-6, 6).astype(float4_e2m1fn)
+    return codes.view(np.uint8)[:, ::2] | codes.view(np.uint8)[:, 1::2] << 4, codes.astype(np.float32) * spread
 
 
 def _encode_compressed(matrix: np.ndarray, scheme: dict[str, Any]) -> Encoded:

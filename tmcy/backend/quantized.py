@@ -14,8 +14,6 @@ from tmcy.backend.layouts import Array
 FP8_BLOCK = 128
 """Inputs that share a scale in a packed FP8 matrix."""
 
-FP4_GROUP = 32
-
 
 @dataclass(frozen=True)
 class Int4:
@@ -47,11 +45,14 @@ class Fp8:
 
 @dataclass(frozen=True)
 class Fp4:
-    """w = e2m1 code × scale, with a power of two for every `FP4_GROUP` inputs of a row, held in the model's dtype.
+    """w = e2m1 code × scale, with a scale in the model's dtype for every `group` inputs of a row.
 
-    A 16-bit source gets the scale 2^(⌊log2 max |w|⌋ - 2), but at least 2^-24. Its codes are rounded to nearest, ties
-    to even, and clipped to ±6. So the values of an `Fp4` matrix give that matrix again.
+    A 16-bit source gets, for groups of 32 (MXFP4), the scale 2^(⌊log2 max |w|⌋ - 2), and for groups of 16 (NVFP4),
+    max |w| / 6 rounded to the model's dtype. Either is at least 2^-24. Codes are rounded to nearest, ties to even, and
+    clipped to ±6. So the values of an MXFP4 matrix give that matrix again.
     """
+
+    group: int
 
 
 WeightFormat = Int4 | Fp8 | Fp4
@@ -119,15 +120,18 @@ class Fp8Source:
 
 @dataclass(frozen=True)
 class Fp4Source:
-    """Both are uint8, of any strides.
+    """MXFP4, or with a `tensor_scale`, NVFP4.
 
     Attributes:
-        codes: [outputs, inputs / 2], two e2m1 numbers to a byte, the first in its low half.
-        exponents: [outputs, inputs / `FP4_GROUP`]. A group's scale is 2^(exponent - 127).
+        codes: uint8 [outputs, inputs / 2], two e2m1 numbers to a byte, the first in its low half.
+        scales: uint8 [outputs, groups]. For MXFP4 a byte e stands for 2^(e - 127); for NVFP4 it is an e4m3 number.
+        tensor_scale: a float [1, 1], which multiplies the scales, or `divides` them.
     """
 
     codes: Array
-    exponents: Array
+    scales: Array
+    tensor_scale: Array | None = None
+    divides: bool = False
 
 
 Source = Int4Source | Fp8Source | Fp4Source

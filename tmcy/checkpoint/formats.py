@@ -1,8 +1,8 @@
 """How checkpoints store a quantised matrix. A new weight format is a class here and a reader of its config.
 
 An encoding names a module's tensors, and describes them, once on the device, as a source for
-`Device.pack`. The formats' own libraries define these layouts: AutoAWQ, GPTQModel, compressed-tensors
-and, for FP8 and MXFP4, transformers.
+`Device.pack`. The formats' own libraries define these layouts: AutoAWQ, GPTQModel, compressed-tensors,
+ModelOpt and, for FP8 and MXFP4, transformers.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import numpy as np
 
 from tmcy.backend.layouts import Array
 from tmcy.backend.quantized import (
-    FP4_GROUP,
     FP8_BLOCK,
     Fp4,
     Fp4Source,
@@ -179,17 +178,41 @@ class Float8:
 
 @dataclass(frozen=True)
 class Mxfp4:
-    """gpt-oss's experts: e2m1 codes, two to a byte, and a byte of exponent for every 32."""
+    """e2m1 `codes`, two to a byte, and a byte of exponent for every 32. The fields are the tensors' suffixes."""
 
-    format = Fp4()
+    codes: str
+    scales: str
+    format = Fp4(32)
     unit = 64
     group_index = None
 
     def tensors(self, module: str, matrix: Matrix) -> list[TensorSpec]:
         return [
-            TensorSpec.of(f"{module}.blocks", matrix, OUTPUTS, Axis(1, 2), dtype=np.uint8),
-            TensorSpec.of(f"{module}.scales", matrix, OUTPUTS, Axis(1, FP4_GROUP), dtype=np.uint8),
+            TensorSpec.of(f"{module}.{self.codes}", matrix, OUTPUTS, Axis(1, 2), dtype=np.uint8),
+            TensorSpec.of(f"{module}.{self.scales}", matrix, OUTPUTS, Axis(1, 32), dtype=np.uint8),
         ]
 
     def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Fp4Source:
-        return Fp4Source(*arrays)
+        return Fp4Source(arrays[0], arrays[1])
+
+
+@dataclass(frozen=True)
+class Nvfp4:
+    """e2m1 `codes`, an e4m3 scale for every 16, and one `tensor_scale` that multiplies or `divides` those."""
+
+    codes: str
+    tensor_scale: str
+    divides: bool
+    format = Fp4(16)
+    unit = 64
+    group_index = None
+
+    def tensors(self, module: str, matrix: Matrix) -> list[TensorSpec]:
+        return [
+            TensorSpec.of(f"{module}.{self.codes}", matrix, OUTPUTS, Axis(1, 2), dtype=np.uint8),
+            TensorSpec.of(f"{module}.weight_scale", matrix, OUTPUTS, Axis(1, 16), dtype=np.uint8),
+            TensorSpec.of(f"{module}.{self.tensor_scale}", matrix, None, None),
+        ]
+
+    def source(self, arrays: Sequence[Array], matrix: Matrix, order: Array | None) -> Fp4Source:
+        return Fp4Source(arrays[0], arrays[1], arrays[2], self.divides)

@@ -15,7 +15,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]  # not the copies in other layouts that some repositories carry
 _WEIGHT_FILES_OF_ANY_NAME = ["*.safetensors"]
 # Were one of these missing, nothing would fail, but the answers would change.
-_SETTINGS_FILES = ["config*.json", "generation_config.json", "tokenizer_config.json", "*.jinja", "quant*.json"]
+_SETTINGS_FILES = ["config*.json", "generation_config.json", "tokenizer_config.json", "*.jinja", "*quant*.json"]
 _SETTINGS_FILES += ["modules.json", "*/config.json"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "runs/*"]
 

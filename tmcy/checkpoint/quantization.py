@@ -6,40 +6,68 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tmcy.backend.quantized import Fp8, Int4
-from tmcy.checkpoint.fields import Fields
-from tmcy.checkpoint.formats import Awq, Encoding, Float8, Gptq, Mxfp4, PackQuantized, Unquantized
+from tmcy.checkpoint.fields import Fields, read_json
+from tmcy.checkpoint.formats import Awq, Encoding, Float8, Gptq, Mxfp4, Nvfp4, PackQuantized, Unquantized
 from tmcy.core import checks
+
+_ALL = "."
+_MODELOPT_NVFP4 = Nvfp4("weight", "weight_scale_2", divides=False)
+_MODELOPT: dict[str, Encoding] = {
+    "nvfp4": _MODELOPT_NVFP4,
+    "w4a16_nvfp4": _MODELOPT_NVFP4,
+    "fp8": Float8("tensor"),
+    "fp8_per_channel_per_token": Float8("channel"),
+}
+
+
+class Scheme(NamedTuple):
+    """An encoding for the modules whose names start with a match of one of `targets`."""
+
+    encoding: Encoding
+    targets: tuple[str, ...] = (_ALL,)
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """A module is quantised if its name starts with a match of `targets` and with none of `exceptions`."""
+    """A module has the first of `schemes` that targets it, unless its name starts with a match of `exceptions`."""
 
     method: str
-    encoding: Encoding
-    targets: tuple[str, ...] = (".",)
+    schemes: tuple[Scheme, ...]
     exceptions: tuple[str, ...] = ()
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [scheme.encoding for scheme in self.schemes]
+
+    def encoding_of(self, *spellings: str) -> Encoding | None:
+        """How the module that goes by these names is quantised, if it is."""
+        exceptions, *targets = self._patterns
+        if not any(map(exceptions.match, spellings)):
+            for scheme, pattern in zip(self.schemes, targets, strict=True):
+                if any(map(pattern.match, spellings)):
+                    return scheme.encoding
+        return None
 
     @cached_property
     def _patterns(self) -> list[re.Pattern[str]]:
-        return [re.compile("|".join(patterns) or "(?!)") for patterns in (self.targets, self.exceptions)]
-
-    def covers(self, *spellings: str) -> bool:
-        """Whether the module that goes by these names is quantised."""
-        targets, exceptions = self._patterns
-        return any(map(targets.match, spellings)) and not any(map(exceptions.match, spellings))
+        lists = self.exceptions, *(scheme.targets for scheme in self.schemes)
+        return [re.compile("|".join(patterns) or "(?!)") for patterns in lists]
 
 
-def read_quantization(config: Fields, at_load: str | None) -> Quantization | None:
+def read_quantization(directory: Path, config: Fields, at_load: str | None) -> Quantization | None:
     """The checkpoint's own quantisation, or else `at_load`: "fp8", "int4" or None."""
     checks.choice("quantization", at_load, (None, "fp8", "int4"))
     key = "compression_config" if config.get("compression_config") else "quantization_config"
-    fields = Fields(config.section(key), f"{config.origin}, {key}")
+    fields, beside = Fields(config.section(key), f"{config.origin}, {key}"), directory / "hf_quant_config.json"
+    if fields.get("quant_method", "modelopt") == "modelopt" and beside.exists():  # ModelOpt's own, and fuller, record
+        settings = Fields(read_json(beside), str(beside)).section("quantization")
+        fields = Fields({**fields.values, **settings, "quant_method": "modelopt"}, str(beside))
     if not fields.values:
-        return Quantization("hf", Unquantized(Fp8() if at_load == "fp8" else Int4())) if at_load else None
+        return _uniform("hf", Unquantized(Fp8() if at_load == "fp8" else Int4())) if at_load else None
     method = _one_of(fields, "quant_method", *_READERS, default=None)
     if at_load:
         raise fields.error(f"the checkpoint is already quantised ({method}), so quantization={at_load!r} cannot apply")
@@ -49,10 +77,16 @@ def read_quantization(config: Fields, at_load: str | None) -> Quantization | Non
         names = "|".join(name.rstrip(".") for name in skipped)
         quantization = replace(quantization, exceptions=(*quantization.exceptions, rf"(.*\.)?({names})(\.|$)"))
     try:
-        quantization.covers("")
+        quantization.encoding_of("")
     except re.error as error:
         raise fields.error(f"a pattern for modules is not valid: {error}") from None
     return quantization
+
+
+def _uniform(
+    method: str, encoding: Encoding, targets: tuple[str, ...] = (_ALL,), exceptions: tuple[str, ...] = ()
+) -> Quantization:
+    return Quantization(method, (Scheme(encoding, targets),), exceptions)
 
 
 def _awq(fields: Fields) -> Quantization:
@@ -60,7 +94,7 @@ def _awq(fields: Fields) -> Quantization:
     _one_of(fields, "version", "gemm")
     _one_of(fields, "format", "gemm")
     _one_of(fields, "zero_point", True)
-    return Quantization("awq", Awq(_group(fields, fields.get("group_size", 128))))
+    return _uniform("awq", Awq(_group(fields, fields.get("group_size", 128))))
 
 
 def _gptq(fields: Fields) -> Quantization:
@@ -76,10 +110,10 @@ def _gptq(fields: Fields) -> Quantization:
     stages = fields.get("modules_in_block_to_quantize", [])
     if not isinstance(stages, list) or not all(isinstance(stage, list) for stage in stages):
         raise fields.error("modules_in_block_to_quantize must be a list of lists")
-    return Quantization(
+    return _uniform(
         "gptq",
         Gptq(group, fields.flag("desc_act") and group > 0, version=2 if layout == "gptq_v2" else 1),
-        targets=tuple(rf".*\.{name}$" for stage in stages for name in stage) or (".",),
+        targets=tuple(rf".*\.{name}$" for stage in stages for name in stage) or (_ALL,),
         exceptions=tuple(rule[2:] for rule in rules),
     )
 
@@ -88,17 +122,42 @@ def _fp8(fields: Fields) -> Quantization:
     _one_of(fields, "fmt", "e4m3")
     _one_of(fields, "expert_dtype", "fp8")
     if "weight_block_size" not in fields.values:  # AutoFP8's, which is older than transformers' format
-        return Quantization("fp8", Float8("tensor"))
+        return _uniform("fp8", Float8("tensor"))
     block = _one_of(fields, "weight_block_size", None, [128, 128])
-    return Quantization("fp8", Float8("block" if block else "tensor", "weight_scale_inv"))
+    return _uniform("fp8", Float8("block" if block else "tensor", "weight_scale_inv"))
 
 
 def _fbgemm_fp8(fields: Fields) -> Quantization:
-    return Quantization("fp8", Float8("channel"))
+    return _uniform("fp8", Float8("channel"))
 
 
 def _mxfp4(fields: Fields) -> Quantization:
-    return Quantization("mxfp4", Mxfp4(), targets=(r".*\.experts\.",))
+    return _uniform("mxfp4", Mxfp4("blocks", "scales"), targets=(r".*\.experts\.",))
+
+
+def _modelopt(fields: Fields) -> Quantization:
+    """Names may hold *, and may be those of a module's parents."""
+
+    def pattern(name: str) -> str:
+        return re.escape(name).replace(r"\*", ".*") + r"(\.|$)"
+
+    def encoding(settings: Fields, *others: str) -> Encoding | None:
+        found = _MODELOPT.get(_one_of(settings, "quant_algo", *_MODELOPT, *others, default=None))
+        if found is _MODELOPT_NVFP4:
+            _one_of(settings, "group_size", 16)
+        return found
+
+    exceptions = tuple(map(pattern, _names(fields, "ignore") + _names(fields, "exclude_modules")))
+    if uniform := encoding(fields, "mixed_precision"):
+        return _uniform("modelopt", uniform, exceptions=exceptions)
+    table = Fields(fields.section("quantized_layers"), fields.origin)
+    targets: dict[Any, set[str]] = {}
+    for name in table.values:  # a layer's experts are one matrix here, so one pattern stands for them all
+        module = Fields(table.section(name), f"{fields.origin}, {name}")
+        targets.setdefault(encoding(module), set()).add(pattern(re.sub(r"\.experts\.\d+", ".experts.*", name)))
+    if not targets:
+        raise fields.error("quantized_layers is missing")
+    return Quantization("modelopt", tuple(Scheme(key, tuple(sorted(targets[key]))) for key in targets), exceptions)
 
 
 def _compressed_tensors(fields: Fields) -> Quantization:
@@ -107,19 +166,36 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     _one_of(Fields(fields.section("sparsity_config"), f"{fields.origin}.sparsity_config"), "format", "dense")
     table = Fields(fields.section("config_groups"), fields.origin)
     groups = [Fields(table.section(name), f"{fields.origin}, {name}") for name in table.values]
-    encodings = {_compressed_encoding(Fields({"format": fields.get("format")} | _present(g), g.origin)) for g in groups}
-    if len(encodings) != 1:
-        raise fields.error(f"config_groups must all have one scheme for their weights, not {len(encodings)}")
 
     def patterns(names: list[str]) -> tuple[str, ...]:
-        return tuple(n[3:] if n.startswith("re:") else "." if n == "Linear" else f"{re.escape(n)}$" for n in names)
+        return tuple(n[3:] if n.startswith("re:") else _ALL if n == "Linear" else f"{re.escape(n)}$" for n in names)
 
-    targets = [name for group in groups for name in _names(group, "targets")]
-    return Quantization("compressed-tensors", encodings.pop(), patterns(targets), patterns(_names(fields, "ignore")))
+    schemes = [
+        Scheme(
+            _compressed_encoding(Fields({"format": fields.get("format")} | _present(group), group.origin)),
+            patterns(_names(group, "targets")),
+        )
+        for group in groups
+    ]
+    orders = {isinstance(encoding, PackQuantized) and encoding.reordered for encoding, _ in schemes}
+    if len(orders) != 1:
+        raise fields.error("config_groups must hold a group, and all or none may have actorder by group")
+    schemes.sort(key=lambda scheme: _ALL in scheme.targets)  # a name goes before a class
+    return Quantization("compressed-tensors", tuple(schemes), patterns(_names(fields, "ignore")))
 
 
 def _compressed_encoding(group: Fields) -> Encoding:
     weights = Fields(group.section("weights"), f"{group.origin}.weights")
+    if group.get("format") in ("nvfp4-pack-quantized", "mxfp4-pack-quantized"):
+        nvfp4 = group.get("format").startswith("nv")
+        for key, value in ("type", "float"), ("num_bits", 4), ("symmetric", True), ("group_size", 16 if nvfp4 else 32):
+            _one_of(weights, key, value)
+        _one_of(weights, "actorder", None, False, "weight", "static")
+        return (
+            Nvfp4("weight_packed", "weight_global_scale", divides=True)
+            if nvfp4
+            else Mxfp4("weight_packed", "weight_scale")
+        )
     if _one_of(weights, "type", "int", "float") == "float":
         _one_of(weights, "num_bits", 8)
         _one_of(weights, "symmetric", True)
@@ -168,5 +244,6 @@ _READERS: dict[str, Callable[[Fields], Quantization]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm_fp8,
     "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
 }

@@ -154,7 +154,9 @@ class TurbomindEngineConfig:
         checks.choice("dtype", self.dtype, ("auto", "float16", "bfloat16"))
         checks.choice("load_format", self.load_format, ("auto", "random"))
         checks.choice(
-            "model_format", self.model_format, (None, "hf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4")
+            "model_format",
+            self.model_format,
+            (None, "hf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "modelopt"),
         )
         checks.choice("quantization", self.quantization, (None, "fp8", "int4"))
         self.quant_policy = checks.integer("quant_policy", self.quant_policy, 0)

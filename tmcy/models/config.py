@@ -91,8 +91,8 @@ class ModelConfig:
     @property
     def reordered(self) -> bool:
         """Whether quantised matrices group their inputs in an order of their own (desc_act)."""
-        encoding = self.quantization and self.quantization.encoding
-        return isinstance(encoding, Grouped) and encoding.reordered
+        encodings = self.quantization.encodings if self.quantization else []
+        return any(isinstance(encoding, Grouped) and encoding.reordered for encoding in encodings)
 
     @cached_property
     def _ropes(self) -> frozenset[RopeConfig]:
@@ -137,7 +137,7 @@ def read_config(
             _dtype(fields, dtype), spec.embedding.hidden, vocab, first.heads, first.kv_heads, first.head_dim, kv_bits
         ),
         eos_token_ids=tuple(sorted({t for part in fields.levels for t in eos_token_ids(path.parent, part, vocab)})),
-        quantization=read_quantization(fields, quantization),
+        quantization=read_quantization(path.parent, fields, quantization),
     )
     found_format = config.quantization.method if config.quantization else "hf"
     if model_format not in (None, found_format):

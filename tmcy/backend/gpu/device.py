@@ -112,6 +112,8 @@ class CudaDevice:
         if not out.size:
             return
         if isinstance(source, np.ndarray):
+            if source.ndim == 2 and min(source.shape) > 1 and source.strides[0] < source.strides[1]:
+                source, out = source.T, out.T  # the GPU transposes many times as fast as the host
             self._upload(np.ascontiguousarray(source, out.dtype).reshape(out.shape), out)
         elif source.dtype == out.dtype and source.flags.c_contiguous and out.flags.c_contiguous:
             self.driver.copy(out.data.ptr, source.data.ptr, out.nbytes, self.current_stream().ptr)

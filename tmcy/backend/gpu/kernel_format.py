@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tmcy.backend.quantized import FP4_GROUP, Fp4, Fp8, Int4, WeightFormat
+from tmcy.backend.quantized import Fp4, Fp8, Int4, WeightFormat
 
 UNIT = 128  # inputs
 STRIP = 16  # rows
@@ -23,7 +23,7 @@ class KernelFormat(NamedTuple):
         if isinstance(format, Int4):
             return cls(4, UNIT if format.group == UNIT else 32)
         if isinstance(format, Fp4):
-            return cls(4, FP4_GROUP, floats=True)
+            return cls(4, format.group, floats=True)
         return cls(8 if isinstance(format, Fp8) else 16)
 
     @property

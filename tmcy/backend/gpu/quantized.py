@@ -85,8 +85,13 @@ def pack(launcher: Launcher, source: Source | Array, out: Quantized, first_row: 
     formats: dict[type, type] = {Int4Source: Int4, Fp8Source: Fp8, Fp4Source: Fp4}
     if not isinstance(out.format, formats.get(type(source), object)):
         raise TypeError(f"{type(source).__name__} cannot be packed as {out.format}")
-    has_codes = isinstance(source, Fp8Source | Fp4Source)
-    height = len(source.scales if isinstance(source, Int4Source) else source.codes if has_codes else source)
+    height = len(
+        source.scales
+        if isinstance(source, Int4Source)
+        else source.codes
+        if isinstance(source, Fp8Source | Fp4Source)
+        else source
+    )
     if first_row % 64 or height % 64 or first_row + height > out.shape[0]:
         raise ValueError(f"{height} rows cannot be packed at row {first_row} of a matrix of shape {out.shape}")
     rows = range(first_row, first_row + height)
@@ -142,13 +147,15 @@ def _pack_int4(launcher: Launcher, source: Int4Source | Array, out: Quantized, f
 
 def _pack_fp4(launcher: Launcher, source: Fp4Source | Array, out: Quantized, rows: range) -> None:
     records = out.arrays[0]
-    coded = isinstance(source, Fp4Source)
+    parts = source if isinstance(source, Fp4Source) else Fp4Source(source, None)
     launcher.kernel(variants.packing(records.dtype, KernelFormat.of(out.format)), "pack_fp4")(
         (len(rows) // STRIP, ceil_div(out.shape[1], UNIT)),
         256,
         overlap=False,
-        values=_matrix(source.codes if coded else source),
-        exponents=_matrix(source.exponents) if coded else _NO_MATRIX,
+        values=_matrix(parts.codes),
+        scales=_NO_MATRIX if parts.scales is None else _matrix(parts.scales),
+        tensor_scale=_NO_MATRIX if parts.tensor_scale is None else _matrix(parts.tensor_scale),
+        divides=parts.divides,
         out=records[rows.start // (2 * STRIP) :],
         depth=out.shape[1],
     )

@@ -6,7 +6,6 @@ import numpy as np
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
 from tmcy.backend.quantized import (
-    FP4_GROUP,
     FP8_BLOCK,
     Fp4,
     Fp4Source,
@@ -31,11 +30,9 @@ def dequantize(source: Source | np.ndarray, out: Quantized) -> np.ndarray:
         scales = source.scales.astype(np.float32)[rows // source.block[0], columns // source.block[1]]
         return source.codes.view(float8_e4m3fn).astype(np.float32) * scales
     if isinstance(source, Fp4Source):
-        codes = np.stack([source.codes & 15, source.codes >> 4], axis=-1).reshape(*source.exponents.shape, FP4_GROUP)
-        exponents = source.exponents.astype(np.int32)[..., None] - 127
-        return np.ldexp(codes.view(float4_e2m1fn).astype(np.float32), exponents).reshape(len(codes), -1)
+        return _fp4_values(source)
     if isinstance(out.format, Fp4):
-        return _round_to_fp4(source)
+        return _round_to_fp4(source, out.format, scale_dtype=out.arrays[1].dtype)
     if isinstance(out.format, Int4):
         return _round_to_int4(source, out.format, scale_dtype=out.arrays[1].dtype)
     return _round_to_fp8(source, out.format)
@@ -85,10 +82,24 @@ def _round_to_int4(matrix: np.ndarray, format: Int4, scale_dtype: np.dtype) -> n
     return _untiled(((np.rint(groups / scale) + zero).clip(0, 15) - zero) * scale, matrix.shape)
 
 
-def _round_to_fp4(matrix: np.ndarray) -> np.ndarray:
-    groups = _tiles(matrix, 1, FP4_GROUP)
-    largest = np.maximum(np.abs(groups).max(axis=3, keepdims=True), np.float32(2**-22))
-    scale = np.ldexp(np.float32(1), np.frexp(largest)[1] - 3)
+def _fp4_values(source: Fp4Source) -> np.ndarray:
+    if source.tensor_scale is None:
+        scales = np.ldexp(np.float32(1), source.scales.astype(np.int32) - 127)
+    else:
+        scales, factor = source.scales.view(float8_e4m3fn).astype(np.float32), source.tensor_scale.astype(np.float32)
+        scales = scales / factor if source.divides else scales * factor
+    codes = np.stack([source.codes & 15, source.codes >> 4], axis=-1).reshape(*scales.shape, -1)
+    return (codes.view(float4_e2m1fn).astype(np.float32) * scales[..., None]).reshape(len(codes), -1)
+
+
+def _round_to_fp4(matrix: np.ndarray, format: Fp4, scale_dtype: np.dtype) -> np.ndarray:
+    groups = _tiles(matrix, 1, format.group)
+    largest = np.abs(groups).max(axis=3, keepdims=True)
+    if format.group == 32:
+        scale = np.ldexp(np.float32(largest > 0), np.frexp(largest)[1] - 3)
+    else:
+        scale = (largest / 6).astype(scale_dtype).astype(np.float32)
+    scale = np.maximum(scale, np.float32(2**-24))
     return _untiled((groups / scale).clip(-6, 6).astype(float4_e2m1fn).astype(np.float32) * scale, matrix.shape)
 
 

@@ -36,6 +36,7 @@ FAMILIES = (
     qwen3.qwen3,
     qwen3.qwen3_moe,
     qwen3.qwen3_vl,
+    qwen3.qwen3_vl_moe,
     internlm.internlm2,
     internlm.internlm3,
     phi3.phi3,

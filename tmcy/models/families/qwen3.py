@@ -1,4 +1,4 @@
-"""Qwen3, which norms each query and key head; its mixture of experts; and the text of Qwen3-VL."""
+"""Qwen3, which norms each query and key head; its mixture of experts; and the text of Qwen3-VL, dense or not."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from tmcy.models.layers.attention import Attention, QkNorm
 from tmcy.models.names import ModuleNames
 from tmcy.models.rope import RopeConfig
 from tmcy.models.spec import LayerSpec, ModelSpec
+
+_VL_NAMES = ModuleNames("model.language_model", skipped=("visual",))
 
 
 @family("Qwen3ForCausalLM", "qwen3")
@@ -34,7 +36,18 @@ def qwen3_vl(config: DecoderConfig) -> ModelSpec:
     config.defaults(max_position_embeddings=128000, num_key_value_heads=32, head_dim=128, rope_theta=5e5)
     rope = config.rope(config.rope_fields() | {"mrope_section": None})
     layer = LayerSpec(_attention(config, rope), config.dense(), config.pre_norms())
-    return config.model([layer] * config.layers, names=ModuleNames("model.language_model", skipped=("visual",)))
+    return config.model([layer] * config.layers, names=_VL_NAMES)
+
+
+@family("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe")
+def qwen3_vl_moe(config: DecoderConfig) -> ModelSpec:
+    """Its routers always renormalise."""
+    config.defaults(max_position_embeddings=128000, num_key_value_heads=16, rope_theta=5e5)
+    attention = _attention(config, config.rope(config.rope_fields() | {"mrope_section": None}))
+    layers = [
+        LayerSpec(attention, ffn, config.pre_norms()) for ffn in sparse_ffns(config.changed({"norm_topk_prob": True}))
+    ]
+    return config.model(layers, names=_VL_NAMES)
 
 
 def _attention(config: DecoderConfig, rope: RopeConfig) -> Attention:

@@ -74,11 +74,15 @@ class Experts:
         suffixes = {"": "weight"} | ({"_bias": "bias"} if self.expert.bias else {})
         if isinstance(weights.encoding(f"{modules[0]}.{self.expert.down}"), Mxfp4):
             suffixes |= {"_blocks": "blocks", "_scales": "scales"}
-        for stack, projections in ("gate_up_proj", self.expert.gate_up), ("down_proj", (self.expert.down,)):
+        stacks = (
+            ("gate_up_proj", self.expert.gate_up, weights.hidden.size),
+            ("down_proj", (self.expert.down,), self.expert.width),
+        )
+        for stack, projections, inputs in stacks:
             for suffix, tensor in suffixes.items():
                 names = [[f"{module}.{projection}.{tensor}" for projection in projections] for module in modules]
-                transposed = self.interleaved and tensor == "weight"
-                weights.stacks[f"{parent}.{stack}{suffix}"] = Stack(names, self.interleaved, transposed)
+                order = (self.interleaved, inputs) if tensor == "weight" else (False, 0)
+                weights.stacks[f"{parent}.{stack}{suffix}"] = Stack(names, self.interleaved, *order)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -88,13 +89,12 @@ class WeightBuilder:
 
     def share_columns(self, width: int) -> Share:
         """This rank's part of an FFN's width, in whole groups of the quantised format."""
-        unit = self._quantization.encoding.unit if self._quantization else WIDTH_UNIT
+        unit = math.lcm(*(each.unit for each in self._quantization.encodings)) if self._quantization else WIDTH_UNIT
         return share(width, self.rank, self.ranks, unit)
 
     def encoding(self, module: str) -> Encoding | None:
         """How a projection is quantised, if it is."""
-        quantization = self._quantization
-        return quantization.encoding if quantization and quantization.covers(*self._names.spellings(module)) else None
+        return self._quantization.encoding_of(*self._names.spellings(module)) if self._quantization else None
 
     # Tensors
 
@@ -196,6 +196,11 @@ class WeightBuilder:
         if None in encodings:
             covered, left = encodings[encoding], encodings[None]
             raise CheckpointError(f"quantization_config covers {covered} and not {left}, which are one matrix here")
+        if len(encodings) > 1:
+            modules = " and ".join(encodings.values())
+            raise CheckpointError(
+                f"quantization_config gives {modules} different formats, but they are one matrix here"
+            )
         self.packed.append(matrix := PackedMatrix(parts, encoding))
         matrix.weight = self._quantized(matrix.format, matrix.shape)
         return matrix.weight, shape._replace(format=matrix.format)
