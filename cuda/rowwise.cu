@@ -81,14 +81,21 @@ extern "C" __global__ void normalize(const __grid_constant__ NormalizeArgs args)
 }
 
 struct AddResidualArgs {
-    const Half* branch;
+    Half* branch;
+    const Half* addend;  // or null
     Half* stream;
-    Half* normed;  // or null; it may be `branch`
-    const Half* post_gamma;
-    const Half* next_gamma;
+    Half* normed;              // or null; it may be `branch`
     const Half* stream_scale;  // one number, or null
+    const Half* branch_gamma;  // four RowNorms
+    float branch_offset;
+    float branch_eps;
+    const Half* addend_gamma;
+    float addend_offset;
+    float addend_eps;
+    const Half* post_gamma;
     float post_offset;
     float post_eps;
+    const Half* next_gamma;
     float next_offset;
     float next_eps;
     float scale;
@@ -96,18 +103,32 @@ struct AddResidualArgs {
     int width;
 };
 
+// With an addend, branch = branch_norm(branch) + addend_norm(addend). Then
 // stream = stream_scale × (stream + scale × post_norm(branch)), and normed = next_norm(stream).
+// Each thread reads back only what it wrote.
 extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs args) {
+    const RowNorm branch_norm = {args.branch_gamma, args.branch_offset, args.branch_eps};
+    const RowNorm addend_norm = {args.addend_gamma, args.addend_offset, args.addend_eps};
     const RowNorm post_norm = {args.post_gamma, args.post_offset, args.post_eps};
     const RowNorm next_norm = {args.next_gamma, args.next_offset, args.next_eps};
     const int width = args.width;
     const i64 start = i64(blockIdx.x) * width;
     start_next_kernel();
-    post_norm.prefetch(width);
-    next_norm.prefetch(width);
+    branch_norm.prefetch(width), addend_norm.prefetch(width), post_norm.prefetch(width), next_norm.prefetch(width);
     const float stream_scale = args.stream_scale ? widen(args.stream_scale->bits) : 1;
     wait_for_inputs();
 
+    if (args.addend) {
+        Half* branch = args.branch + start;
+        branch_norm.apply(branch, width, [&](int column, const float (&y)[8]) { store(branch + column, pack(y)); });
+        addend_norm.apply(args.addend + start, width, [&](int column, const float (&y)[8]) {
+            const Packed<8> other = load<8>(branch + column);
+            float sum[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sum[i] = other[i] + y[i];
+            store(branch + column, pack(sum));
+        });
+    }
     const auto add = [&](int column, const auto& y) {
         const Packed<8> x = load<8>(args.stream + start + column);
         float sum[8];
@@ -117,7 +138,7 @@ extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs 
     };
     if (args.has_post_norm) post_norm.apply(args.branch + start, width, add);
     else for_each_chunk(width, [&](int column) { add(column, load<8>(args.branch + start + column)); });
-    if (args.normed)  // each thread reads back only what it wrote
+    if (args.normed)
         next_norm.apply(args.stream + start, width,
                         [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }

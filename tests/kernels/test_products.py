@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, Store
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, NormedSum, Store
 
 pytestmark = pytest.mark.gpu
 
@@ -104,6 +104,18 @@ def test_a_branch_is_normed_and_scaled_before_it_joins_the_stream(rig, post_norm
 
     for got, want in zip(*rig.both(run), strict=True):
         rig.assert_close(got, want, slack=8)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 2816), (300, 576)])
+def test_two_normed_branches_join_the_stream_together(rig, tokens, hidden):
+    arrays, norms = [rig.normal(tokens, hidden, std=std) for std in (1, 30, 0.1)], [norm(rig, hidden) for _ in range(3)]
+
+    def run(side):
+        (stream, *branches), (after, *own) = map(side.put, arrays), map(side.put, norms)
+        y = NormedSum(*map(Normed, branches, own))
+        return side.get(side.model_ops(hidden=hidden).add_residual(y, AddResidual(stream, post_norm=after)))
+
+    rig.assert_close(*rig.both(run), slack=8)
 
 
 def test_a_gate_may_take_its_ups_from_elsewhere_and_the_stream_may_be_scaled(rig):

@@ -127,6 +127,13 @@ class Gated(NamedTuple):
 Operand = Array | Normed | Gated
 
 
+class NormedSum(NamedTuple):
+    """The value first + second. The op that reads it may overwrite the array of `first`."""
+
+    first: Normed
+    second: Normed
+
+
 class Store(NamedTuple):
     """Write y to the first columns of `out`, and return `out`.
 
@@ -221,7 +228,7 @@ class ModelOps(Protocol):
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
         """Give y = linear(x) to the epilogue."""
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         """The epilogue alone, for a y that is already in memory."""
 
     def mix_experts(

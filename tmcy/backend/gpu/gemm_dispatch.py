@@ -14,7 +14,18 @@ from tmcy.backend.gpu.rowwise import Fp8Rows, Rowwise
 from tmcy.backend.gpu.tiling import GemmProblem
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
-from tmcy.backend.model_ops import AddResidual, Epilogue, Gate, Gated, GemmShapes, Linear, Normed, Operand, Store
+from tmcy.backend.model_ops import (
+    AddResidual,
+    Epilogue,
+    Gate,
+    Gated,
+    GemmShapes,
+    Linear,
+    Normed,
+    NormedSum,
+    Operand,
+    Store,
+)
 from tmcy.backend.quantized import Fp8, Int4, Quantized
 from tmcy.backend.rounding import ceil_div
 
@@ -91,10 +102,11 @@ class GemmDispatch:
             return Gated(out, epilogue.activation)
         return Normed(out, epilogue.norm) if isinstance(epilogue, AddResidual) and epilogue.norm else out
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         """It finishes the norm too, unless the next product is likely to want that in FP8."""
-        finishes = epilogue.norm and not (self._fp8_cores and len(y) > FP8_CORE_LIMIT)
-        normed = self.normed[: len(y)] if finishes else None
+        tokens = len(epilogue.stream)
+        finishes = epilogue.norm and not (self._fp8_cores and tokens > FP8_CORE_LIMIT)
+        normed = self.normed[:tokens] if finishes else None
         self.rowwise.add_residual(y, epilogue, normed)
         return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
 

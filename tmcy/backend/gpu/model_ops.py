@@ -16,6 +16,7 @@ from tmcy.backend.model_ops import (
     Linear,
     Norm,
     Normed,
+    NormedSum,
     Operand,
     Store,
 )
@@ -69,7 +70,7 @@ class CudaModelOps:
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
         return self.dispatch.project(x, linear, epilogue)
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         return self.dispatch.add_residual(y, epilogue)
 
     def mix_experts(

@@ -9,7 +9,7 @@ import numpy as np
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.model_ops import AddResidual, Gated, Norm
+from tmcy.backend.model_ops import AddResidual, Gated, Norm, NormedSum
 from tmcy.backend.rounding import ceil_div, round_up
 
 
@@ -62,19 +62,24 @@ class Rowwise:
         strides = {"gate_stride": x.array.shape[1], "up_stride": ups.shape[1]}
         self._launch("gate", out, fp8, gates=x.array, ups=ups, first_up=first_up, activation=x.activation, **strides)
 
-    def add_residual(self, y: Array, epilogue: AddResidual, normed: Array | None) -> None:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual, normed: Array | None) -> None:
         """`normed` receives the epilogue's norm of the stream. It may be y."""
         post_norm, norm = epilogue.post_norm, epilogue.norm
+        first, second = y if isinstance(y, NormedSum) else (None, None)
+        rows: Array = first.array if first else y
         self._launcher.kernel(self.variant, "add_residual")(
-            (len(y),),
-            threads_for(y),
-            branch=y,
+            (len(rows),),
+            threads_for(rows),
+            branch=rows,
+            addend=second and second.array,
             stream=epilogue.stream,
             normed=normed,
             has_post_norm=post_norm is not None,
             scale=epilogue.scale,
             stream_scale=epilogue.stream_scale,
-            width=y.shape[1],
+            width=rows.shape[1],
+            **norm_fields(first and first.norm, "branch_"),
+            **norm_fields(second and second.norm, "addend_"),
             **norm_fields(post_norm, "post_"),
             **norm_fields(norm, "next_"),
         )

@@ -17,6 +17,7 @@ from tmcy.backend.model_ops import (
     Linear,
     Norm,
     Normed,
+    NormedSum,
     Operand,
     Routing,
     Store,
@@ -118,7 +119,7 @@ class ReferenceModelOps(Queueing):
         self._project(x, linear, epilogue)
         return self._result(epilogue)
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         self._add_residual(y, epilogue)
         return self._result(epilogue)
 
@@ -139,8 +140,8 @@ class ReferenceModelOps(Queueing):
         self._finish(_apply(self._evaluate(x), linear), epilogue)
 
     @queued
-    def _add_residual(self, y: Array, epilogue: AddResidual) -> None:
-        self._finish(y, epilogue)
+    def _add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> None:
+        self._finish(sum(map(self._evaluate, y)) if isinstance(y, NormedSum) else y, epilogue)
 
     @queued
     def _mix_experts(
@@ -172,7 +173,7 @@ class ReferenceModelOps(Queueing):
             raise ValueError("a Normed is read after its stream has changed, or after a later AddResidual")
         return x.partial[0]
 
-    def _finish(self, y: np.ndarray, epilogue: Epilogue) -> None:
+    def _finish(self, y: Array, epilogue: Epilogue) -> None:
         if isinstance(epilogue, AddResidual):
             epilogue.stream[...] += np.float32(epilogue.scale) * rms_norm(y, epilogue.post_norm)
             if epilogue.stream_scale is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Normed, Operand, Store
+from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Normed, NormedSum, Operand, Store
 from tmcy.models.layers.dense import Dense, DenseBlock
 from tmcy.models.layers.experts import Experts, ExpertsBlock
 from tmcy.models.layers.norm import RMSNorm
@@ -29,7 +29,8 @@ class DenseAndExperts:
             after_dense=self.after_dense.build(weights, layer),
             before_experts=self.before_experts.build(weights, layer),
             after_experts=self.after_experts.build(weights, layer),
-            total=weights.scratch("ffn_total", weights.hidden.size),
+            dense_output=weights.scratch("dense_output", weights.hidden.size),
+            experts_output=weights.scratch("experts_output", weights.hidden.size),
         )
 
 
@@ -40,14 +41,13 @@ class DenseAndExpertsBlock:
     after_dense: Norm
     before_experts: Norm
     after_experts: Norm
-    total: Scratch
+    dense_output: Scratch
+    experts_output: Scratch
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         assert isinstance(epilogue, AddResidual)
-        total = step.buffers[self.total]
-        self.dense.forward(x, step, Store(total))
-        step.ops.normalize(total, self.after_dense, out=total)
-        self.experts.forward(
-            Normed(step.residual, self.before_experts), step, AddResidual(total, None, self.after_experts)
-        )
+        dense = self.dense.forward(x, step, Store(step.buffers[self.dense_output]))
+        x = Normed(step.residual, self.before_experts)
+        experts = self.experts.forward(x, step, Store(step.buffers[self.experts_output]))
+        total = NormedSum(Normed(dense, self.after_dense), Normed(experts, self.after_experts))
         return step.ops.add_residual(total, epilogue)
