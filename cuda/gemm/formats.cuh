@@ -59,7 +59,9 @@ struct Fp4Bits {
     __device__ constexpr Fp4Bits(int reg)
         : sign(reg < 3 ? 15 - 3 * reg : 14), high(reg < 3 ? 8 - 3 * reg : 13), low(reg < 3 ? 6 - 3 * reg : 10) {}
 
-    __device__ constexpr u32 place(u32 code) const { return code >> 3 << sign | (code >> 2 & 1) << high | (code & 3) << low; }
+    __device__ constexpr u32 place(u32 code) const {
+        return code >> 3 << sign | (code >> 2 & 1) << high | (code & 3) << low;
+    }
 };
 
 // The bits of both halves from `from` on, `mask` wide, moved to `to`.
@@ -85,7 +87,8 @@ INLINE void expand_record(u32 (&a)[4][4], const Fp4Record& record, int slab) {
     for (int k = 0; k < 4; ++k) {
         const u32 scales = record.scales[(slab * 64 + k * 16) / GROUP][threadIdx.x % 32 / 4];
 #pragma unroll
-        for (int reg = 0; reg < 4; ++reg) a[k][reg] = fp4_pair(words[k], reg, reg % 2 ? high_twice(scales) : low_twice(scales));
+        for (int reg = 0; reg < 4; ++reg)
+            a[k][reg] = fp4_pair(words[k], reg, reg % 2 ? high_twice(scales) : low_twice(scales));
     }
 }
 

@@ -147,7 +147,8 @@ INLINE void start_products(float (&sums)[BLOCK_M / 2], const u8* stage, int firs
 // A stage's products. `scales` is for each of its units, with FP8. With quantised weights and very few
 // tokens, wgmma cannot keep up with memory, so mma.sync does those. With plain weights the products
 // may still be running on return, unless the stage is to be `refilled`.
-INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, const float2* scales, bool refilled) {
+INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, const float2* scales,
+                           bool refilled) {
     if constexpr (FLOAT_CODES && BLOCK_M <= 16) {
         float parts[SLABS][BLOCK_M / 2] = {};  // apart, so that the slabs' products overlap
 #pragma unroll

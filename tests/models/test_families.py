@@ -1,5 +1,6 @@
 """Families with structure of their own, from checkpoints that transformers saved, against transformers."""
 
+import copy
 import json
 import logging
 import shutil
@@ -8,6 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from transformers import AutoConfig
 
@@ -19,6 +22,7 @@ from tests.support.quantized import awq, block_fp8, compressed, gptq
 from tests.support.serving import generate, open_engine
 from tmcy.checkpoint import CheckpointError
 from tmcy.models.config import read_config
+from tmcy.models.decoder import Decoder
 
 ONE_OF_EACH = [name for name in CONFIGS if "," not in name and name not in ("phi-3.5", "mistral3")]
 SCHEMES = {
@@ -70,6 +74,17 @@ def test_a_quantised_release_equals_its_dequantised_model(saved, tmp_path, devic
 def test_ranks_give_the_logits_of_the_whole_model(saved, name, tp):
     with open_engine(saved(name), "cpu", tp=tp) as engine:
         assert_matches(engine, saved(name).path, random_ids(80), 2, "cpu")
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_quantising_at_load_changes_the_logits_a_little_on_one_rank_and_on_two(saved, name):
+    prompt, rows = random_ids(40), []
+    for options in {}, {"quantization": "fp8"}, {"quantization": "fp8", "tp": 2}:
+        with open_engine(saved(name), "cpu", **options) as engine:
+            rows.append(logits_of(engine, prompt))
+    exact, *rounded = rows
+    for logits in rounded:
+        assert 0 < np.median(np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.25
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -216,3 +231,27 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, nam
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
     with pytest.raises(CheckpointError, match=f"config.json.*{named}"):
         read_config(tmp_path)
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.sampled_from([10**12, "", "full_attention"]),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["1", "full_attention"]), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=600)
+@given(name=st.sampled_from(list(CONFIGS)), value=JSON_VALUES, data=st.data())
+def test_any_value_of_any_field_gives_a_model_or_a_checkpoint_error(tmp_path_factory, name, value, data):
+    directory, config = tmp_path_factory.getbasetemp() / "any", copy.deepcopy(CONFIGS[name])
+    directory.mkdir(exist_ok=True)
+    text = config.get("text_config", config)
+    fields = data.draw(st.sampled_from([config, text, text.get("rope_scaling") or text.get("rope_parameters") or text]))
+    fields[data.draw(st.sampled_from([*fields, "layer_types", "per_layer_config", "rope_parameters"]))] = value
+    (directory / "config.json").write_text(json.dumps(config))
+    try:
+        declared = Decoder.build(read_config(directory)).declared
+    except CheckpointError as error:
+        assert "config.json" in str(error)
+    else:
+        assert all(np.isfinite(values).all() for _, values in declared.constants)

@@ -107,9 +107,9 @@ def _head_sizes(config: DecoderConfig, windows: list[int]) -> list[dict[str, Any
         return [{} if window else full for window in windows]
     table = Fields(config.section("per_layer_config"), f"{config.origin}, per_layer_config")
     changes = {str(key).zfill(4): table.section(key) for key in table.values}
-    sizes = [changes.pop(f"{i:04}", {}) for i in range(config.layers)]
-    for key in {key for layer in sizes for key in layer} - {"head_dim", "num_key_value_heads"}:
-        raise table.error(f"{show(key)} cannot differ between layers")
+    sizes = [changes.get(f"{i:04}", {}) for i in range(config.layers)]
+    if others := {key for layer in sizes for key in layer} - {"head_dim", "num_key_value_heads"}:
+        raise table.error(f"{show(min(others))} cannot differ between layers")
     return sizes
 
 

@@ -24,16 +24,8 @@ logger = logging.getLogger(__name__)
 NamedArrays = Mapping[str, object] | Iterable[tuple[str, object]]
 
 _UNUSED = (
-    *(
-        ".inv_freq",
-        ".weight_shape",
-        ".input_scale",
-        ".input_global_scale",
-        ".input_scale_ub",
-        ".input_zero_point",
-        ".activation_scale",
-    ),
-    *(".output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *(".inv_freq", ".weight_shape", ".input_scale", ".input_global_scale", ".input_scale_ub", ".input_zero_point"),
+    *(".activation_scale", ".output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
 """These change no weight. Activations and the KV cache are scaled as they come, not by calibration."""
 
