@@ -30,3 +30,9 @@ INLINE void load_matrices_transposed(u32 (&m)[4], u32 address) {
                  : "r"(address)
                  : "memory");
 }
+
+// Transposes an 8 × 8 matrix of which a lane holds the pair at (g, 2t).
+INLINE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tmcy.backend.attention import AttentionShape, QkvLayout
-from tmcy.backend.gpu import attention_tiling, compiler, variants
+from tmcy.backend.gpu import attention_tiling, compiler, deltanet, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
 from tmcy.backend.gpu.kernel_format import KernelFormat
@@ -49,6 +49,7 @@ def every_variant(target):
         variants.SAMPLE,
         variants.LOGPROBS,
         *attention_variants(target),
+        *deltanet.Kernels.of(BF16, target),
     ]
     for tokens in HOPPER_BLOCK_MS if target.hopper else (*PORTABLE_BLOCK_MS, 64):
         problem = GemmProblem(tokens, 28672, 4096, next(formats))

@@ -37,6 +37,9 @@ SCHEMES = {
     "glm-4.5": gptq(64, sym=True),
     "glm-4.7-flash": awq(64),
     "deepseek-v3": block_fp8(),
+    "qwen3.5": awq(64, modules_to_not_convert=["visual", "linear_attn.in_proj_b", "linear_attn.in_proj_a", "mtp"]),
+    "qwen3.5-moe": gptq(64, sym=True, dynamic={"-:.*in_proj_[ab]$": {}, "-:.*mtp.*": {}, "-:.*visual.*": {}}),
+    "qwen3-next": block_fp8(modules_to_not_convert=[f"model.layers.{i}.linear_attn.in_proj_ba" for i in (0, 2)]),
     "gemma3": awq(64),
     "gemma4-e2b": block_fp8(
         modules_to_not_convert=["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]

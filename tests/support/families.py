@@ -59,6 +59,15 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 6.0,
 }
+_DELTANET = {"head_dim": 256, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 = _DELTANET | {"num_hidden_layers": 3, "full_attention_interval": 2, "attn_output_gate": True}
+_QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25} | {
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+_QWEN3_5_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+_QWEN_EXPERTS["shared_expert_intermediate_size"] = 128
 
 CONFIGS = {
     "phi-3": _text("Phi3ForCausalLM", "phi3", hidden_size=384, num_key_value_heads=4, sliding_window=70),
@@ -133,6 +142,14 @@ CONFIGS = {
         | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 192, "tie_word_embeddings": False},
         _QWEN_VISION,
     ),
+    "qwen3.5": _wrapped("Qwen3_5", "qwen3_5", _QWEN3_5, _QWEN3_5_VISION, tie_word_embeddings=True),
+    "qwen3.5-moe": _wrapped("Qwen3_5Moe", "qwen3_5_moe", _QWEN3_5 | _QWEN_EXPERTS, _QWEN3_5_VISION),
+    "qwen3.5, text": _text("Qwen3_5ForCausalLM", "qwen3_5_text", **_QWEN3_5, attention_bias=True)
+    | {"linear_num_value_heads": 6, "layer_types": ["full_attention", "linear_attention", "linear_attention"]},
+    "qwen3.5-moe, text": _text("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", **_QWEN3_5, **_QWEN_EXPERTS)
+    | {"linear_num_value_heads": 2},
+    "qwen3-next": _text("Qwen3NextForCausalLM", "qwen3_next", **_DELTANET, **_QWEN_EXPERTS, full_attention_interval=2)
+    | {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mlp_only_layers": [1], "num_hidden_layers": 3},
     "muse-glimmer": _wrapped(
         "MuseGlimmer",
         "muse_glimmer",
@@ -198,6 +215,8 @@ def write_family(directory: Path, name: str, *, seed: int = 0, dtype: str = "flo
         else:
             gain = 0.25 if "Gemma4" in str(config) and "q_norm" in key else 1  # its scores are not divided by √head_dim
             values = gain * (tensor.float().numpy().round().clip(0, 1) + rng.uniform(-0.3, 0.3, tensor.shape))
+        if key.endswith("A_log"):  # some heads forget at once, and others remember a whole test
+            values = np.linspace(-6, 1, len(tensor))
         tensor.copy_(torch.tensor(values))
     model.save_pretrained(directory)
     (directory / "config.json").write_text(json.dumps(config))
@@ -205,8 +224,9 @@ def write_family(directory: Path, name: str, *, seed: int = 0, dtype: str = "flo
     return Saved(directory, config)
 
 
-def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Saved, Path]:
-    """A copy with the decoder's projections in that format, and the directory of its dequantised equal."""
+def quantize(model: Saved, scheme: dict[str, Any], directory: Path, also: tuple[str, ...] = ()) -> tuple[Saved, Path]:
+    """A copy with the decoder's projections, and `also` those modules, in that format; and its dequantised equal."""
+    suffixes = tuple(f"{end}.weight" for end in ("_proj", "_with_mqa", "_proj_qkv", "_proj_z", "_proj_qkvz", *also))
     stored, plain = {}, load_file(model.path / "model.safetensors")
     for name, tensor in plain.items():
         if scheme["quant_method"] == "mxfp4":
@@ -215,7 +235,7 @@ def quantize(model: Saved, scheme: dict[str, Any], directory: Path) -> tuple[Sav
                 blocks, scales, plain[name] = _as_mxfp4(tensor)
                 encoded = {f"{name}_blocks": blocks, f"{name}_scales": scales}
             stored |= encoded
-        elif ".layers." in name and "vision" not in name and name.endswith(("_proj.weight", "_with_mqa.weight")):
+        elif ".layers." in name and "vision" not in name and name.endswith(suffixes):
             encoded, plain[name] = encode(tensor, scheme)
             stored = {name.removesuffix("weight") + suffix: part for suffix, part in encoded.items()} | stored
         else:

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
+from tmcy.backend.deltanet import DeltaNetOps, DeltaNetShape
 from tmcy.backend.draft_ops import DraftOps
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array, SlotState, StepPlan
@@ -230,6 +231,9 @@ class Device(Protocol):
 
         Like `model_ops`, for steps of that many decoding sequences with that many tokens each.
         """
+
+    def deltanet_ops(self, shape: DeltaNetShape, arena: Arena, *, max_tokens: int) -> DeltaNetOps:
+        """Like `model_ops`."""
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ModelOps:
         """Compile kernels and take scratch from `arena`, for steps of that many tokens.

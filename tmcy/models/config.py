@@ -21,6 +21,7 @@ from tmcy.checkpoint.quantization import Quantization, read_quantization
 from tmcy.core.checks import known_keys
 from tmcy.models.families import find_family
 from tmcy.models.families.decoder_config import DecoderConfig
+from tmcy.models.layers.deltanet import DeltaNet
 from tmcy.models.layers.dense import Dense
 from tmcy.models.names import ModuleNames
 from tmcy.models.rope import RopeConfig
@@ -40,7 +41,7 @@ class Architecture(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The sizes that callers need. The heads are those of the first layer; `ModelSpec` has every layer's."""
+    """The sizes that callers need. The heads are the first attention layer's, or 0; `ModelSpec` has every layer's."""
 
     dtype: np.dtype
     hidden: int
@@ -129,13 +130,12 @@ def read_config(
         logger.warning("%s ties the head to the embedding, but the weights hold a different head, which is used", path)
         spec = replace(spec, head=replace(spec.head, tied=False))
 
-    first, vocab = spec.layers[0].mixer, spec.embedding.vocab
+    attentions = (layer.mixer for layer in spec.layers if not isinstance(layer.mixer, DeltaNet))
+    heads, vocab = next(((a.heads, a.kv_heads, a.head_dim) for a in attentions), (0, 0, 0)), spec.embedding.vocab
     config = ModelConfig(
         architecture=Architecture(family.architecture, spec.names),
         spec=spec,
-        shape=ModelShape(
-            _dtype(fields, dtype), spec.embedding.hidden, vocab, first.heads, first.kv_heads, first.head_dim, kv_bits
-        ),
+        shape=ModelShape(_dtype(fields, dtype), spec.embedding.hidden, vocab, *heads, kv_bits),
         eos_token_ids=tuple(sorted({t for part in fields.levels for t in eos_token_ids(path.parent, part, vocab)})),
         quantization=read_quantization(path.parent, fields, quantization),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tmcy.models.heads import LMHead
 from tmcy.models.layers.attention import Attention
+from tmcy.models.layers.deltanet import DeltaNet
 from tmcy.models.layers.dense import Dense
 from tmcy.models.layers.dense_and_experts import DenseAndExperts
 from tmcy.models.layers.embedding import Embedding
@@ -18,7 +19,7 @@ from tmcy.models.names import ModuleNames
 from tmcy.models.rope import RopeConfig
 from tmcy.models.weights.builder import WeightBuilder
 
-Mixer = Attention | LatentAttention
+Mixer = Attention | LatentAttention | DeltaNet
 FFN = Dense | Experts | DenseAndExperts
 
 

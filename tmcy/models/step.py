@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tmcy.backend.attention import AttentionOps
 from tmcy.backend.collectives import Collectives
+from tmcy.backend.deltanet import DeltaNetOps
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import Epilogue, ModelOps, Operand, Store
 from tmcy.core.cache_spec import LayerCache
@@ -50,6 +51,7 @@ class Step:
     residual: Array
     plans: Sequence[StepPlan]
     rotary: Sequence[Array]
+    deltanet_ops: Sequence[DeltaNetOps] = ()
 
     def summed(self, op: Callable[..., Operand], *arguments: Any, epilogue: Epilogue) -> Operand:
         """Run a block's last op, of whose result each rank has one term. The epilogue gets the sum."""

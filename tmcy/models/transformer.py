@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tmcy.backend.collectives import Collectives
+from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.interface import Arena, Device
-from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
 from tmcy.backend.model_ops import Normed
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
-from tmcy.core.cache_spec import LayerCache, PagedCacheSpec
+from tmcy.core.cache_spec import LayerCache, PagedCacheSpec, RecurrentCacheSpec
 from tmcy.models.step import Buffers, Step
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -66,10 +67,20 @@ class Transformer:
             device.attention_ops(shape, arena, max_rows=max_batch_size, max_query_tokens=max_query_tokens)
             for shape in declared.attention_shapes
         ]
+        self._deltanet_ops = [
+            device.deltanet_ops(shape, arena, max_tokens=max_tokens) for shape in declared.deltanet_shapes
+        ]
         self.max_graph_tokens = self.ops.max_graph_tokens
-        self.split_policy = min((ops.split_policy for ops in self._attention_ops), key=lambda policy: policy.items)
+        self.split_policy = min(
+            (ops.split_policy for ops in self._attention_ops),
+            key=lambda policy: policy.items,
+            default=SplitPolicy(1, 1),
+        )
         self.cache_specs = tuple(
-            PagedCacheSpec(device.kv_block_bytes(shape), window) for shape, window in declared.caches
+            RecurrentCacheSpec(self._deltanet_ops[declared.deltanet_ops(shape)].state_bytes)
+            if isinstance(shape, DeltaNetShape)
+            else PagedCacheSpec(device.kv_block_bytes(shape), window)
+            for shape, window in declared.caches
         )
         self._caches: Sequence[LayerCache] = ()
 
@@ -140,7 +151,17 @@ class Transformer:
             rotary.append(table[: len(residual)])
             ops.rotary(plans[0], rope, out=rotary[-1])
         buffers = Buffers(self._memory, len(residual))
-        return Step(self.ops, self._attention_ops, self.collectives, self._caches, buffers, residual, plans, rotary)
+        return Step(
+            self.ops,
+            self._attention_ops,
+            self.collectives,
+            self._caches,
+            buffers,
+            residual,
+            plans,
+            rotary,
+            self._deltanet_ops,
+        )
 
     def final_norm(self, x: Array, *, out: Array, samples: Array | None = None) -> None:
         """The last hidden states of rows of `residual`: of all of `x`, or of the tokens that `samples` names."""

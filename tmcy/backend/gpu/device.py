@@ -15,8 +15,10 @@ from numpy.typing import DTypeLike
 from tmcy.backend import dlpack
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Collectives, Group
+from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.gpu import arrays, attention, attention_tiling, files, latent_tiling, memory, quantized
 from tmcy.backend.gpu.calls import call
+from tmcy.backend.gpu.deltanet import CudaDeltaNetOps
 from tmcy.backend.gpu.draft_ops import CudaDraftOps
 from tmcy.backend.gpu.latent_attention import CudaLatentOps
 from tmcy.backend.gpu.launcher import Launcher
@@ -161,6 +163,9 @@ class CudaDevice:
         if isinstance(shape, LatentShape):
             return CudaLatentOps(self.launcher, shape, arena, max_rows, max_query_tokens)
         return attention.CudaAttentionOps(self.launcher, shape, arena, max_rows, max_query_tokens)
+
+    def deltanet_ops(self, shape: DeltaNetShape, arena: Arena, *, max_tokens: int) -> CudaDeltaNetOps:
+        return CudaDeltaNetOps(self.launcher, shape, arena, max_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
         return CudaModelOps(self.launcher, shapes, arena, max_tokens)

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.collectives import Group
+from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.latent_attention import LatentShape
@@ -20,6 +21,7 @@ from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.backend.reference import attention, latent_attention
 from tmcy.backend.reference.collectives import ReferenceCollectives
+from tmcy.backend.reference.deltanet import ReferenceDeltaNetOps
 from tmcy.backend.reference.draft_ops import ReferenceDraftOps
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
@@ -148,6 +150,9 @@ class ReferenceDevice:
         if isinstance(shape, LatentShape):
             return latent_attention.ReferenceLatentOps(self.driver, shape, max_query_tokens)
         return attention.ReferenceAttentionOps(self.driver, shape, max_query_tokens)
+
+    def deltanet_ops(self, shape: DeltaNetShape, arena: Arena, *, max_tokens: int) -> ReferenceDeltaNetOps:
+        return ReferenceDeltaNetOps(self.driver, shape)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shapes.vocab)

@@ -21,6 +21,7 @@ from tmcy.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     smollm3,
 )
 from tmcy.models.families.family import Family
@@ -37,6 +38,11 @@ FAMILIES = (
     qwen3.qwen3_moe,
     qwen3.qwen3_vl,
     qwen3.qwen3_vl_moe,
+    qwen3_5.qwen3_5,
+    qwen3_5.qwen3_5_text,
+    qwen3_5.qwen3_5_moe,
+    qwen3_5.qwen3_5_moe_text,
+    qwen3_5.qwen3_next,
     internlm.internlm2,
     internlm.internlm3,
     phi3.phi3,

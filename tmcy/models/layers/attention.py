@@ -49,6 +49,7 @@ class Attention:
         interleaved: the one module holds, for each KV head in turn, its queries, its key and its value.
         inputs: the width of its input, if that is not the residual stream's.
         gate: a module without a bias, whose sigmoid multiplies the heads' outputs.
+        gated_queries: the queries' module has such a gate after each query.
     """
 
     heads: int
@@ -67,6 +68,7 @@ class Attention:
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     interleaved: bool = False
     gate: str | None = None
+    gated_queries: bool = False
     output: str = "o_proj"
     inputs: int | None = None
 
@@ -111,11 +113,15 @@ class Attention:
             return QkvLayout.Q
         if len(self.qkv) == 2:
             return QkvLayout.QK
+        if self.gated_queries:
+            return QkvLayout.GATED_QKV
         return QkvLayout.INTERLEAVED if self.interleaved else QkvLayout.QKV_GATES if self.gate else QkvLayout.QKV
 
     def _projections(self, queries: Share, keys: Share) -> list[tuple[str, int, Share]]:
         """The rows of the fused matrix, in heads: a module, how many it has, and this rank's share of them."""
         heads, kv_heads = self.heads, self.kv_heads
+        if self.gated_queries:
+            heads, queries = 2 * heads, queries.times(2)
         if self.cache_of is not None:
             runs = [(self.qkv[0], heads, queries)]
         elif self.interleaved:

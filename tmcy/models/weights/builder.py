@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tmcy.backend.attention import AttentionShape, Rope
+from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
@@ -50,7 +51,8 @@ class WeightBuilder:
         constants: float32 arrays that the config determines, each with its values.
         aliases: other names of a tensor, such as a tied head's.
         stacks: tensors that may stand in for those of all of a layer's experts.
-        attention_shapes, ropes, caches: what a `Step` must hold, in the order of the indices that blocks got.
+        attention_shapes, deltanet_shapes, ropes, caches: what a `Step` must hold, in the order of the indices that
+            blocks got.
     """
 
     def __init__(
@@ -71,8 +73,9 @@ class WeightBuilder:
         self.constants: list[tuple[Array, np.ndarray]] = []
         self.aliases: dict[str, str] = {}
         self.attention_shapes: list[PagedShape] = []
+        self.deltanet_shapes: list[DeltaNetShape] = []
         self.ropes: list[tuple[Rope, PagedShape]] = []
-        self.caches: list[tuple[PagedShape, int]] = []
+        self.caches: list[tuple[PagedShape | DeltaNetShape, int]] = []
         self.stacks: dict[str, Stack] = {}
         self.scratches: set[Scratch] = set()
         self._rope_configs: list[RopeConfig] = []
@@ -109,6 +112,11 @@ class WeightBuilder:
         """A matrix whose rows are looked up. It is never quantised."""
         spec = TensorSpec(f"{part.module}.weight", part.matrix, (OUTPUTS, INPUTS), std=std)
         return self._plain([spec.cut(part.rows, part.columns)])
+
+    def filters(self, module: str, channels: int, taps: int, shares: Sequence[Share]) -> Array:
+        """Some channels of a depthwise convolution: [channels, 1, taps]."""
+        spec = TensorSpec(f"{module}.weight", (channels, 1, taps), (OUTPUTS, None, INPUTS), std=taps**-0.5)
+        return self._plain([spec.cut(own, Share.whole(taps)) for own in shares])
 
     def linear(
         self,
@@ -163,6 +171,9 @@ class WeightBuilder:
     def attention_ops(self, shape: PagedShape) -> int:
         return _index(self.attention_shapes, shape)
 
+    def deltanet_ops(self, shape: DeltaNetShape) -> int:
+        return _index(self.deltanet_shapes, shape)
+
     def rope(self, config: RopeConfig, shape: PagedShape) -> int:
         """Layers with equal configs share a table. The ops of `shape` compute its angles."""
         index = _index(self._rope_configs, config)
@@ -173,7 +184,7 @@ class WeightBuilder:
             self.ropes.append((rope, shape))
         return index
 
-    def cache(self, layer: str, shape: PagedShape, window: int) -> int:
+    def cache(self, layer: str, shape: PagedShape | DeltaNetShape, window: int = 0) -> int:
         self._cache_indices[layer] = len(self.caches)
         self.caches.append((shape, window))
         return self._cache_indices[layer]

@@ -1,0 +1,99 @@
+"""`DeltaNetOps` on the GPU: launches cuda/deltanet/."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tmcy.backend.deltanet import DeltaNetParams, DeltaNetShape
+from tmcy.backend.gpu.compiler import Target, Variant
+from tmcy.backend.interface import Arena
+from tmcy.backend.layouts import BLOCK_TOKENS, Array, StepPlan
+
+if TYPE_CHECKING:
+    from tmcy.backend.gpu.launcher import Launcher
+
+DIM, TAPS = 128, 4
+HEAD_STATE_BYTES = DIM * DIM * 4 + 3 * (TAPS - 1) * DIM * 2
+PREPARE_BYTES = 51 << 10
+STAGE_BYTES = 49 << 10
+
+
+class Kernels(NamedTuple):
+    decode: Variant
+    prepare: Variant
+    scan: Variant
+
+    @staticmethod
+    def of(dtype: np.dtype, target: Target) -> Kernels:
+        bfloat16, stages = int(dtype != np.float16), 3 if target.hopper else 2
+        return Kernels(
+            Variant.of("deltanet/decode.cu", BFLOAT16=bfloat16),
+            Variant.of("deltanet/prepare.cu", BFLOAT16=bfloat16, SHARED_BYTES=PREPARE_BYTES),
+            Variant.of("deltanet/scan.cu", BFLOAT16=bfloat16, STAGES=stages, SHARED_BYTES=stages * STAGE_BYTES + 1024),
+        )
+
+
+def check_shape(shape: DeltaNetShape) -> None:
+    for name, size, supported in (
+        ("linear_key_head_dim", shape.key_dim, DIM),
+        ("linear_value_head_dim", shape.value_dim, DIM),
+        ("linear_conv_kernel_dim", shape.taps, TAPS),
+    ):
+        if size != supported:
+            raise ValueError(f"{name} is {size}; the GPU backend needs {supported}")
+
+
+class CudaDeltaNetOps:
+    def __init__(self, launcher: Launcher, shape: DeltaNetShape, arena: Arena, max_tokens: int) -> None:
+        check_shape(shape)
+        self._launcher, self._shape, self._kernels = launcher, shape, Kernels.of(shape.dtype, launcher.target)
+        launcher.load(self._kernels)
+        self.state_bytes = shape.value_heads * HEAD_STATE_BYTES
+        self._scratch = {
+            "convolved": arena.empty((max_tokens, shape.channels), shape.dtype),
+            "triangles": arena.empty((max_tokens, shape.value_heads, BLOCK_TOKENS), shape.dtype),
+            "factors": arena.empty((max_tokens, shape.value_heads, 4), np.float32),
+        }
+
+    def mix(
+        self, projected: Array, gates: Array, params: DeltaNetParams, states: Array, plan: StepPlan, *, out: Array
+    ) -> None:
+        shape, work = self._shape, plan.recurrent_work
+        block_stride, byte_stride = states.strides
+        if states.shape[1] != self.state_bytes or byte_stride != 1 or (states.data.ptr | block_stride) % 16:
+            raise TypeError(f"the states must be rows of {self.state_bytes} contiguous bytes, aligned to 16")
+        if gates.dtype != shape.dtype or gates.strides[1] != 2:
+            raise TypeError(f"the gates must be contiguous rows of {shape.dtype}")
+        layer = {
+            "projected": projected,
+            "out": out,
+            "gates": gates.data.ptr,
+            "states": states.data.ptr,
+            "block_stride": block_stride,
+            "blocks": plan.blocks,
+            "work": work,
+            "conv": params.conv,
+            "a_log": params.a_log,
+            "dt_bias": params.dt_bias,
+            "gamma": params.norm_weight,
+            "eps": params.eps,
+            "key_heads": shape.key_heads,
+            "group": shape.group,
+            "width": projected.shape[1],
+            "gate_stride": gates.strides[0] // 2,
+            **shape.places(gates.shape[1])._asdict(),
+        }
+        if prefilling := min(len(work), len(plan.prefill_work)):  # at most: each has an item in both lists
+            self._prefill(layer | self._scratch, prefilling, len(projected))
+        if len(plan.decode_work):
+            self._launcher.kernel(self._kernels.decode, "deltanet_decode")((shape.value_heads, len(work)), 256, **layer)
+
+    def _prefill(self, fields: dict[str, Any], sequences: int, tokens: int) -> None:
+        kernel, shape, (_, prepare, scan) = self._launcher.kernel, self._shape, self._kernels
+        chunks, fields["sequences"] = min(tokens // BLOCK_TOKENS + 2 * sequences, tokens), sequences
+        kernel(prepare, "deltanet_prepare")((shape.key_heads, chunks), 128, shared_bytes=PREPARE_BYTES, **fields)
+        shared_bytes = dict(scan.macros)["SHARED_BYTES"]
+        kernel(scan, "deltanet_scan")((2, shape.value_heads, sequences), 128, shared_bytes=shared_bytes, **fields)
+        kernel(scan, "deltanet_finish")((shape.value_heads, chunks), 256, **fields)
