@@ -21,6 +21,7 @@ from tmcy.checkpoint import locate
 HERE = Path(__file__).parent
 SHAPES = {path.stem: path for path in sorted((HERE / "shapes").glob("*.json"))}
 DENSE_SHAPES = ["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"]
+FORCED_DRAFTS = {"eagle3": 4, "dflash": 15, "dspark": 7}
 
 SETTINGS = {
     "max_batch_size": 256,
@@ -67,20 +68,22 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def prepared(name: str, arguments: argparse.Namespace) -> Iterator[Model]:
     """One of `SHAPES` with random weights; any other name is a directory or a hub id.
 
-    SHAPE+eagle3 has the drafter SHAPE-eagle3 make four drafts a step, and acceptance is forced to two of them.
+    SHAPE+METHOD has the drafter SHAPE-METHOD make `FORCED_DRAFTS` a step, and acceptance is forced to two of them.
     """
     settings = SETTINGS | {"device": arguments.device} | arguments.engine
-    forced = 2 if name.endswith("+eagle3") and name.replace("+", "-") in SHAPES else None
+    shape, _, method = name.rpartition("+")
+    forced = 2 if method in FORCED_DRAFTS and f"{shape}-{method}" in SHAPES else None
     if forced:
-        name = name.removesuffix("+eagle3")
+        name = shape
         drafter: dict[str, Any] = {
-            "method": "eagle3",
-            "model": f"{name}-eagle3",
-            "num_speculative_tokens": 4,
+            "method": method,
+            "model": f"{shape}-{method}",
+            "num_speculative_tokens": FORCED_DRAFTS[method],
             "adaptive": False,
         }
         settings["speculative_config"] = drafter
-    variant = _variant(settings) + ("-unforced" if "eagle3" in _variant(settings) and not forced else "")
+    unforced = not forced and (settings.get("speculative_config") or {}).get("method") in FORCED_DRAFTS
+    variant = _variant(settings) + ("-unforced" if unforced else "")
     if name not in SHAPES:
         yield Model(Path(name).name + variant, locate(name), settings)
         return

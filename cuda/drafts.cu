@@ -46,19 +46,36 @@ extern "C" __global__ void look_up(const __grid_constant__ LookUpArgs args) {
     if (threadIdx.x < count) history[length + threadIdx.x] = history[start + threadIdx.x % (length - start)];
 }
 
-struct PlanPassArgs {
-    Sequences sequences;
-    const Token* step_tokens;
+// The plan of a drafter's pass. A warp owns a row, and its `most_splits` work items.
+struct Pass {
     Token* tokens;
     Sample* samples;
     DecodeWork* decode_work;
-    int index;
-    int shift;
     int most_splits;
     int min_blocks;
+
+    // The row has `places` tokens of the pass: `count` from `position` on, and then padding.
+    INLINE void plan_tokens(const Row& row, int places, int position, int count) const {
+        const int first = blockIdx.x * places, own = position + threadIdx.x;
+        if (threadIdx.x < places)
+            tokens[first + threadIdx.x] =
+                threadIdx.x < count ? Token{row.slot, own, max(row.rope_length, own + 1)} : Token{PADDING, 0, 1};
+        const int splits = count ? min(most_splits, ceil_div(ceil_div(position + count, BLOCK_TOKENS), min_blocks)) : 0;
+        for (int split = threadIdx.x; split < most_splits; split += 32)
+            decode_work[blockIdx.x * most_splits + split] =
+                split < splits ? DecodeWork{first, position, row.table, split, splits, count} : DecodeWork{};
+    }
 };
 
-// Plans the pass that gives each row its `index`-th draft. A warp owns a row and its `most_splits` work items.
+struct PlanPassArgs {
+    Sequences sequences;
+    Pass pass;
+    const Token* step_tokens;
+    int index;
+    int shift;
+};
+
+// Plans the pass that gives each row its `index`-th draft.
 extern "C" __global__ void plan_pass(const __grid_constant__ PlanPassArgs args) {
     const int number = blockIdx.x;
     const Row row = args.sequences.rows[number];
@@ -70,15 +87,66 @@ extern "C" __global__ void plan_pass(const __grid_constant__ PlanPassArgs args) 
         token = row.token + position - args.step_tokens[row.token].position;
         wanted = token >= row.token;
     }
-    if (threadIdx.x == 0) {
-        args.tokens[number] =
-            wanted ? Token{row.slot, position, max(row.rope_length, position + 1)} : Token{PADDING, 0, 1};
-        args.samples[number] = wanted ? Sample{token, row.slot, length, 0} : Sample{0, PADDING, 0, 0};
-    }
-    const int splits = wanted ? min(args.most_splits, ceil_div(position / BLOCK_TOKENS + 1, args.min_blocks)) : 0;
-    for (int split = threadIdx.x; split < args.most_splits; split += 32)
-        args.decode_work[number * args.most_splits + split] =
-            split < splits ? DecodeWork{number, position, row.table, split, splits, 1} : DecodeWork{};
+    args.pass.plan_tokens(row, 1, position, wanted);
+    if (threadIdx.x == 0)
+        args.pass.samples[number] = wanted ? Sample{token, row.slot, length, 0} : Sample{0, PADDING, 0, 0};
+}
+
+struct PlanBlockArgs {
+    Sequences sequences;
+    Pass pass;
+    int count;
+    int block_tokens;
+    int mask_id;
+};
+
+// Plans the pass that gives each row `count` drafts, from the last tokens of a block: its newest, and then masks.
+extern "C" __global__ void plan_block(const __grid_constant__ PlanBlockArgs args) {
+    const int number = blockIdx.x, index = threadIdx.x, skipped = args.block_tokens - args.count;
+    const Row row = args.sequences.rows[number];
+    const int drafts = min(args.count, args.sequences.room(row));
+    const int length = drafts > 0 ? args.sequences.lengths[row.slot] : 0, tokens = drafts > 0 ? skipped + drafts : 0;
+    args.pass.plan_tokens(row, args.block_tokens, length - 1, tokens);
+    if (index + 1 < tokens)
+        args.sequences.history[i64(row.slot) * args.sequences.history_stride + length + index] = args.mask_id;
+    if (index < args.count)
+        args.pass.samples[index * gridDim.x + number] =
+            index < drafts ? Sample{number * args.block_tokens + skipped + index, row.slot, length + index, 0}
+                           : Sample{0, PADDING, 0, 0};
+}
+
+struct EmbedPreviousArgs {
+    const Sample* samples;
+    const int* history;
+    const Half* table;
+    Half* out;
+    int history_stride;
+    int width;
+};
+
+// Looks up the id before each sample's position. A block owns a sample.
+extern "C" __global__ void embed_previous(const __grid_constant__ EmbedPreviousArgs args) {
+    take_turn();
+    const Sample sample = args.samples[blockIdx.x];
+    if (sample.slot == PADDING) return;
+    const i64 id = args.history[i64(sample.slot) * args.history_stride + sample.length - 1];
+    for_each_chunk(args.width, [&](int column) {
+        store(args.out + i64(blockIdx.x) * args.width + column, load<8>(args.table + id * args.width + column));
+    });
+}
+
+struct AddLogitsArgs {
+    const float* terms;
+    float* out;
+    int width;
+    int out_stride;
+};
+
+// Grid: (slices of the ids, rows).
+extern "C" __global__ void add_logits(const __grid_constant__ AddLogitsArgs args) {
+    take_turn();
+    for (int id = blockIdx.x * blockDim.x + threadIdx.x; id < args.width; id += gridDim.x * blockDim.x)
+        args.out[i64(blockIdx.y) * args.out_stride + id] += args.terms[i64(blockIdx.y) * args.width + id];
 }
 
 struct PlaceArgs {

@@ -25,6 +25,7 @@ from tmcy.engine.ranks.node import Node
 from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.limits import default_batch_size
 from tmcy.engine.worker.weight_store import WeightStore, drafter_checkpoint, model_config
+from tmcy.models.drafters import with_draft_count
 from tmcy.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class TurboMind:
             given,
             session_len=given.session_len or self.model_config.context_length,
             max_batch_size=given.max_batch_size or default_batch_size(self.device),
+            speculative_config=given.speculation and with_draft_count(given.speculation, self._drafter),
         )
         if (given.session_len or 0) > (reach := self.model_config.context_length):
             logger.warning("session_len is %d, but the model is made for at most %d tokens", given.session_len, reach)

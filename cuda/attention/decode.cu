@@ -1,5 +1,6 @@
 // Attention for sequences that have up to MAX_TOKENS new tokens: out = softmax(q Kᵀ × scale) V, with
-// the new tokens' norms, RoPE and cache write. The cost is reading the cache.
+// the new tokens' norms, RoPE and cache write. The cost is reading the cache. With BIDIRECTIONAL,
+// a new token sees the later ones too.
 //
 // Grid: (KV heads × ROW_TILES, work items). An item is an even share of the keys that a sequence sees.
 // The rows of a product are a KV head's queries, token after token, and a tile is 16 of them. Tiles
@@ -222,6 +223,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     for (int half = 0; half < 2; ++half) {
         lasts[half] = work.position + job.token(min(lane_index() / 4 + 8 * half, job.rows - 1));
         firsts[half] = layer.first_visible(lasts[half]);
+        if (BIDIRECTIONAL) lasts[half] = length - 1;
     }
     prepare_tokens(layer, job, WRITES_CACHE && end * STEP_KEYS > work.position, prepared);
     WarpAttention<WARPS> attention(prepared.queries, 16, 0, slice);

@@ -1,20 +1,24 @@
-// Before prefill attention: norms and rotates keys, and writes them and the values to the cache.
+// Norms and rotates keys, and writes them and the values to the cache: before prefill attention, or where
+// nothing attends.
 //
 // Grid: (work items, groups of TOKENS_PER_BLOCK tokens in the item).
 // Block: HEAD_LANES lanes to a token's key and value in one head, going through all of those.
 #include "attention/heads.cuh"
 
-struct PrepareArgs {
+struct PreparePrefillArgs {
     Layer layer;
     const PrefillWork* work;
+};
+
+struct PrepareDecodeArgs {
+    Layer layer;
+    const DecodeWork* work;
 };
 
 constexpr int THREADS = 256;
 constexpr int TOKENS_PER_BLOCK = 4;
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) prepare_prefill(const __grid_constant__ PrepareArgs args) {
-    const Layer& layer = args.layer;
-    const PrefillWork work = args.work[blockIdx.x];
+INLINE void write_cells(const Layer& layer, const PrefillWork work) {
     take_turn();
 
     const int first_row = blockIdx.y * TOKENS_PER_BLOCK;
@@ -43,4 +47,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) prepare_prefill(const _
             });
         }
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    prepare_prefill(const __grid_constant__ PreparePrefillArgs args) {
+    write_cells(args.layer, args.work[blockIdx.x]);
+}
+
+// A sequence's first item writes all its tokens.
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    prepare_decode(const __grid_constant__ PrepareDecodeArgs args) {
+    const DecodeWork work = args.work[blockIdx.x];
+    write_cells(args.layer, {work.token, work.position, work.table, work.splits && work.split == 0 ? work.count : 0});
 }

@@ -147,13 +147,18 @@ def test_the_chart_shows_speed_relative_to_the_faster_peer(tmp_path):
     assert "3.00×" in (tmp_path / "speed.svg").read_text()
 
 
-def test_forced_acceptance_gives_three_tokens_a_step(options, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", suite.FORCED_DRAFTS)
+def test_forced_acceptance_gives_three_tokens_a_step(options, tmp_path, monkeypatch, method):
     head = tiny_config(vocab_size=4096, num_hidden_layers=1, draft_vocab_size=64, target_layer_ids=[0, 1])
+    head |= {"architectures": [method], "block_size": 16, "mask_token_id": 0, "markov_rank": 8 * (method == "dspark")}
     (tmp_path / "head.json").write_text(json.dumps(head))
-    monkeypatch.setitem(suite.SHAPES, "tiny-eagle3", tmp_path / "head.json")
-    with suite.prepared("tiny+eagle3", suite.argument_parser("").parse_args(options)) as model, model.open() as engine:
+    monkeypatch.setitem(suite.SHAPES, f"tiny-{method}", tmp_path / "head.json")
+    with (
+        suite.prepared(f"tiny+{method}", suite.argument_parser("").parse_args(options)) as model,
+        model.open() as engine,
+    ):
         output = generate(engine, [1, 2, 3], 61, ignore_eos=True)
-    assert model.name == "tiny+eagle3" and output.metrics.accepted_tokens in (39, 40)  # the limit may cut one draft
+    assert model.name == f"tiny+{method}" and output.metrics.accepted_tokens in (39, 40)  # the limit may cut one draft
 
 
 def test_drafting_is_measured(tiny_chat, options, tmp_path):

@@ -16,10 +16,10 @@ def shape_of(rig, heads, kv_heads, head_dim, rotary_dim=None, **others):
     )
 
 
-def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_blocks=0):
+def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_blocks=0, write_alone=False):
     """Runs the steps on a cache of NaN with shuffled blocks, which the GPU keeps after `skipped_blocks` others.
 
-    A layer that only reads the cache follows one that writes it.
+    A layer that only reads the cache follows one that writes it, which with `write_alone` does nothing else.
     """
     shapes = [shape] if shape.writes_cache else [replace(shape, layout=QkvLayout.QKV), shape]
     (plans, blocks), steps = plan_steps(rig, sequences, params.window, splits=splits, query_tokens=query_tokens), []
@@ -28,6 +28,8 @@ def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_bl
         if shape.kv_bits < 16:  # quarter turns are exact, so both sides round keys to the same codes
             angles = np.pi / 2 * angles.round()
         qkvs = [rig.normal(len(angles), each.qkv_width) for each in shapes]
+        if write_alone:
+            qkvs[0] = qkvs[0][:, shape.heads * shape.head_dim :].copy()
         for qkv in qkvs:
             qkv[-1] = np.nan  # a padding token
         steps.append((qkvs, np.stack([np.cos(angles), np.sin(angles)], -1).round(9).astype(np.float32), plan))
@@ -44,7 +46,11 @@ def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_bl
             rotary = side.put_exact(rotary) if shape.rotary_dim else None
             arrays = [(side.put(qkv), side.nans(len(qkv), shape.heads * shape.head_dim)) for qkv in qkvs]
             for ops, (qkv, out) in zip(layers, arrays, strict=True):
-                ops.attend(qkv, own_params, rotary, cache.blocks, plan, out=out)
+                if write_alone and ops is layers[0]:
+                    ops.write_cache(qkv, own_params, rotary, cache.blocks, plan)
+                    side.get(out)  # waits for it
+                else:
+                    ops.attend(qkv, own_params, rotary, cache.blocks, plan, out=out)
             outs.append(side.get(out))
         cache.assert_gaps_untouched()
         return outs
@@ -106,6 +112,21 @@ def test_rows_in_several_tiles(fine_rig, heads, kv_heads, window):
 def test_sixteen_tokens_a_row(untyped_rig):
     sequences = [(16, 16, 9), (55, 16, 1), (113, 16, 15)]
     check(untyped_rig, sequences, shape_of(untyped_rig, 8, 2, 128), AttentionParams(0.09), splits=2, query_tokens=16)
+
+
+@pytest.mark.parametrize(("head_dim", "kv_bits", "window"), [(128, 16, 0), (64, 8, 20)])
+def test_bidirectional_rows(fine_rig, head_dim, kv_bits, window):
+    shape = shape_of(fine_rig, 8, 2, head_dim, kv_bits=kv_bits, bidirectional=True)
+    check(
+        fine_rig, [*DRAFTS, (55, 16, 1), (113, 16, 15)], shape, AttentionParams(0.1, window), splits=3, query_tokens=16
+    )
+
+
+@pytest.mark.parametrize(("head_dim", "kv_bits"), [(128, 16), (64, 4)])
+def test_writing_the_cache_alone(fine_rig, head_dim, kv_bits):
+    shape = shape_of(fine_rig, 4, 2, head_dim, kv_bits=kv_bits, layout=QkvLayout.Q)
+    params = AttentionParams(0.1, norms=head_norms(fine_rig, head_dim) if kv_bits == 16 else None)
+    check(fine_rig, DRAFTS, shape, params, splits=3, query_tokens=8, write_alone=True)
 
 
 # Each gives a shape's sizes and layout, and the parameters besides the scale.

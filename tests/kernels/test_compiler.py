@@ -29,7 +29,7 @@ def attention_variants(target):
     for shape, tokens in [
         (AttentionShape(BF16, 1, 1, 128, 128), 1),
         (AttentionShape(FP16, 1, 1, 96, 0, 8, QkvLayout.Q), 1),
-        (AttentionShape(BF16, 1, 1, 256, 64, 4, QkvLayout.GATED_QKV), 8),
+        (AttentionShape(BF16, 1, 1, 256, 64, 4, QkvLayout.GATED_QKV, bidirectional=True), 8),
     ]:
         decode = attention_tiling.decode_tiling(shape, tokens, bytes_per_block=99 << 10, bytes_per_sm=100 << 10)
         found += [decode.variant, attention_tiling.prefill_tiling(shape, target).variant]

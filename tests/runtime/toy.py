@@ -103,7 +103,7 @@ class Toy(Driver):
         self.cache = CacheManager([kinds.get(g, partial(WindowGroup, g))() for g in groups], blocks, hash_bits)
         seconds = {
             "verify_seconds": [1 + tokens / 100 for tokens in range(samples + 1)],
-            "draft_seconds": [0.05] * (slots + 1),
+            "draft_seconds": [[0.05 * count] * (slots + 1) for count in range(drafts + 1)],
         }
         policy = DraftPolicy(drafts, lookahead=drafts, adaptive=adaptive, **seconds)
         self.scheduler = Scheduler(self.batch, self.cache, budget, policy)

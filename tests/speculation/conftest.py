@@ -3,6 +3,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from tests.speculation.dflash import write_dflash
 from tests.speculation.eagle3 import TARGET_LAYERS, write_eagle3
 from tests.support.checkpoints import save_tensors, write_checkpoint
 
@@ -16,6 +17,11 @@ def deep(make_checkpoint):
 @pytest.fixture(scope="session")
 def eagle3(tmp_path_factory):
     return cache(lambda form: write_eagle3(tmp_path_factory.mktemp("eagle3"), form))
+
+
+@pytest.fixture(scope="session")
+def dflash(tmp_path_factory):
+    return cache(lambda form: write_dflash(tmp_path_factory.mktemp("dflash"), form))
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,24 @@ FORMS = {
 }
 
 
+def random_tensors(shapes: dict[str, tuple[int, ...]], own_vocab: int) -> dict[str, np.ndarray]:
+    """With the maps between the vocabularies, if the drafter's is smaller."""
+    rng = np.random.default_rng(5)
+    tensors = {
+        name: rng.normal(*((0, shape[1] ** -0.5) if len(shape) == 2 else (1, 0.2)), shape).astype(np.float16)
+        for name, shape in shapes.items()
+    }
+    if own_vocab < VOCAB:
+        ids = np.sort(rng.permutation(VOCAB)[:own_vocab])
+        tensors |= {"d2t": ids - np.arange(own_vocab), "t2d": np.isin(np.arange(VOCAB), ids)}
+    return tensors
+
+
+def target_ids(tensors: dict[str, torch.Tensor]) -> np.ndarray:
+    offsets = tensors["d2t"].numpy().astype(int) if "d2t" in tensors else np.zeros(VOCAB, int)
+    return np.arange(len(offsets)) + offsets
+
+
 @dataclass
 class Eagle3:
     path: Path
@@ -61,8 +79,7 @@ class Eagle3:
 
     @property
     def target_ids(self) -> np.ndarray:
-        offsets = self.tensors["d2t"].numpy().astype(int) if "d2t" in self.tensors else np.zeros(VOCAB, int)
-        return np.arange(len(offsets)) + offsets
+        return target_ids(self.tensors)
 
     @torch.no_grad()
     def logits(self, target_path: Path, tokens: list[int], drafts: list[int]) -> np.ndarray:
@@ -103,7 +120,7 @@ class Eagle3:
 
 def write_eagle3(directory: Path, form: str) -> Eagle3:
     config, layer, layers = FORMS[form]
-    rng, own_vocab, width = np.random.default_rng(5), config.get("draft_vocab_size", VOCAB), LAYER["intermediate_size"]
+    own_vocab, width = config.get("draft_vocab_size", VOCAB), LAYER["intermediate_size"]
     queries, keys = (LAYER[name] * LAYER["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
     shapes = {
         "fc": (HIDDEN, len(layers) * HIDDEN),
@@ -123,15 +140,7 @@ def write_eagle3(directory: Path, form: str) -> Eagle3:
         shapes |= {"input_norm": (len(layers) * HIDDEN,), "embed_tokens": (VOCAB, HIDDEN)}
     if config.get("fc_norm"):
         shapes |= {f"fc_norm.{index}": (HIDDEN,) for index in range(len(layers))}
-    tensors = {
-        f"{name}.weight": (
-            rng.normal(0, shape[1] ** -0.5, shape) if len(shape) == 2 else rng.normal(1, 0.2, shape)
-        ).astype(np.float16)
-        for name, shape in shapes.items()
-    }
-    if own_vocab < VOCAB:
-        ids = np.sort(rng.permutation(VOCAB)[:own_vocab])
-        tensors |= {"d2t": ids - np.arange(own_vocab), "t2d": np.isin(np.arange(VOCAB), ids)}
+    tensors = random_tensors({f"{name}.weight": shape for name, shape in shapes.items()}, own_vocab)
     (directory / "config.json").write_text(json.dumps(config))
     stored = {f"{layer}{name[5:]}" if name.startswith("layer.") else name: tensor for name, tensor in tensors.items()}
     save_file(stored, directory / "model.safetensors")

@@ -1,5 +1,6 @@
 """A wrong drafter still gives the right text, so these look at the drafts themselves."""
 
+import argparse
 import itertools
 import json
 import shutil
@@ -8,33 +9,36 @@ import numpy as np
 import pytest
 
 from tests.engine.rig import executor, metrics, spied
+from tests.speculation.dflash import FORMS as BLOCK_FORMS
 from tests.speculation.eagle3 import FORMS
 from tests.speculation.test_same_output import drafting
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
-from tests.support.serving import generate, open_engine, submit
+from tests.support.serving import generate, generate_all, open_engine, submit
 from tmcy import GenerationConfig, SpeculativeConfig, TurbomindEngineConfig, pipeline
 from tmcy.checkpoint import CheckpointError
 from tmcy.cli.main import main
+from tmcy.cli.options import add_model_arguments, engine_config
 
 DRAFTS = 3
 
 
-def watch_drafts(target, device, method, path, prompt, count, **options):
+def watch_drafts(target, device, method, path, prompt, count, drafts=DRAFTS, **options):
     """One request's output and, for each step that sampled, the length after it and the drafts' logits."""
-    settings = {"async_": 0, "max_prefill_token_num": 50, **drafting(method, path, DRAFTS)}
+    settings = {"async_": 0, "max_batch_size": 1, "max_prefill_token_num": 50, **drafting(method, path, drafts)}
     with spied(target, device, **settings) as (engine, spy):
-        model, calls, steps = executor(engine).model, itertools.count(), []
-        drafter, lengths = model.transformers[1], model.generation.state.lengths
+        model, rows, steps = executor(engine).model, itertools.count(), []
+        passes, lengths = model._drafter._passes, model.generation.state.lengths
         with engine.device.activate():
-            kept = engine.device.empty((DRAFTS, drafter.padded_vocab), np.float32)
-            columns = engine.device.empty((drafter.padded_vocab,), np.float32)
+            kept = engine.device.empty((drafts, passes.model.padded_vocab), np.float32)
+            columns = engine.device.empty((passes.model.padded_vocab,), np.float32)
             engine.device.copy(np.arange(len(columns), dtype=np.float32), out=columns)
             engine.device.to_host(columns)
-        lm_head, ops = drafter.lm_head, engine.device.draft_ops(engine.model_config.shape.dtype)
+        sample, ops = passes.sample, engine.device.draft_ops(engine.model_config.shape.dtype)
 
-        def keeping(hidden, *, out):
-            lm_head(hidden, out=out)
-            ops.map_logits(out[:1], columns, out=kept[next(calls) % DRAFTS :][:1])
+        def keeping(logits, samples, env):
+            for row in range(len(logits)):
+                ops.map_logits(logits[row:][:1], columns, out=kept[next(rows) % drafts :][:1])
+            sample(logits, samples, env)
 
         def look():
             if not looking:
@@ -42,23 +46,70 @@ def watch_drafts(target, device, method, path, prompt, count, **options):
                 steps.append((int(engine.device.to_host(lengths)[0]), to_numpy(engine.device.to_host(kept))))
                 looking.clear()
 
-        drafter.lm_head, spy.on_wait, looking = keeping, look, []
+        passes.sample, spy.on_wait, looking = keeping, look, []
         output = generate(engine, prompt, count, ignore_eos=True, **options)
     sampled = steps[(len(prompt) - 1) // 50 :]
-    return output, [(length, logits) for length, logits in sampled if length + DRAFTS < len(prompt) + count]
+    return output, [(length, logits) for length, logits in sampled if length + drafts < len(prompt) + count]
+
+
+def assert_logits(target, drafter, method, device, *, drafts=DRAFTS, bias=20.0):
+    """The bias leaves a choice of two ids, so that about half of the drafts are right. Steps cross a block's end."""
+    prompt, favoured = random_ids(58), drafter.target_ids[[50, 60]].tolist()
+    options = {"logit_bias": dict.fromkeys(favoured, bias)} if bias else {}
+    output, steps = watch_drafts(target, device, method, drafter.path, prompt, 20 + drafts, drafts, **options)
+    assert len(steps) >= 5 and output.metrics.accepted_tokens < output.metrics.draft_tokens
+    assert not bias or steps[-1][0] - steps[0][0] >= len(steps), "no draft was accepted"
+    for length, logits in [*steps[:3], steps[len(steps) // 2], steps[-1]]:
+        ours = logits[:, : len(drafter.target_ids)]
+        chosen = drafter.target_ids[(ours + bias * np.isin(drafter.target_ids, favoured)).argmax(axis=1)].tolist()
+        expected = drafter.logits(target.path, (prompt + output.token_ids)[:length], chosen[:-1])
+        np.testing.assert_allclose(ours, expected, atol=LOGIT_TOLERANCE[device])
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_eagle3_logits_after_accepted_and_rejected_drafts(deep, eagle3, device, form):
-    head, prompt = eagle3(form), random_ids(58)
-    bias = dict.fromkeys(head.target_ids[[50, 60]].tolist(), 20.0)
-    output, steps = watch_drafts(deep, device, "eagle3", head.path, prompt, 20, logit_bias=bias)
-    assert 0 < output.metrics.accepted_tokens < output.metrics.draft_tokens
-    for length, logits in steps[:5]:
-        ours = logits[:, : len(head.target_ids)]
-        drafts = head.target_ids[(ours + 20.0 * np.isin(head.target_ids, list(bias))).argmax(axis=1)].tolist()
-        expected = head.logits(deep.path, (prompt + output.token_ids)[:length], drafts[:-1])
-        np.testing.assert_allclose(ours, expected, atol=LOGIT_TOLERANCE[device])
+    assert_logits(deep, eagle3(form), "eagle3", device)
+
+
+@pytest.mark.parametrize("form", BLOCK_FORMS)
+def test_block_logits_after_accepted_and_rejected_drafts(deep, dflash, device, form):
+    assert_logits(deep, dflash(form), BLOCK_FORMS[form].method, device)
+
+
+@pytest.mark.parametrize(("form", "drafts"), [("z-lab", 15), ("z-lab", 1), ("DeepSpec", 7), ("DeepSpec", 1)])
+def test_the_longest_and_shortest_blocks(deep, dflash, device, form, drafts):
+    assert_logits(deep, dflash(form), BLOCK_FORMS[form].method, device, drafts=drafts, bias=0.0)
+
+
+@pytest.mark.parametrize("form", BLOCK_FORMS)
+def test_block_drafts_are_the_same_in_a_batch_over_two_ranks_and_after_a_prefix_hit(deep, dflash, form):
+    drafter, prefix = dflash(form), random_ids(70)
+    settings = {"async_": 0, **drafting(drafter.form.method, drafter.path)}
+    options = {"max_new_tokens": 24, "logit_bias": dict.fromkeys(drafter.target_ids[[50, 60]].tolist(), 20.0)}
+    requests = [
+        (prefix[:length] + [9], options | {"do_sample": True, "random_seed": length}) for length in (3, 60, 66, 70)
+    ]
+    with open_engine(deep, "cpu", enable_prefix_caching=False, **settings) as engine:
+        alone = [generate(engine, prompt, **options) for prompt, options in requests]
+    with open_engine(deep, "cpu", tp=2, max_prefill_token_num=40, **settings) as engine:
+        batch = generate_all(engine, requests)
+    counts = [[(each.metrics.draft_tokens, each.metrics.accepted_tokens) for each in run] for run in (alone, batch)]
+    assert counts[0] == counts[1] and len(set(counts[0])) > 1 and batch[-1].metrics.cached_tokens == 64
+
+
+@pytest.mark.parametrize(
+    ("form", "settings", "drafts"),
+    [
+        ("z-lab", {}, 15),
+        ("z-lab", {"dflash_block_size": 4, "num_speculative_tokens": 1}, 3),
+        ("DeepSpec", {}, 7),
+        ("speculators DSpark", {}, 7),
+    ],
+)
+def test_a_block_is_as_long_as_in_training_unless_set(deep, dflash, form, settings, drafts):
+    config = SpeculativeConfig(BLOCK_FORMS[form].method, dflash(form).path, **settings)
+    with open_engine(deep, "cpu", speculative_config=config) as engine:
+        assert engine.config.speculation.num_speculative_tokens == drafts
 
 
 def test_a_draft_models_logits(tiny, make_checkpoint, device):
@@ -112,6 +163,33 @@ def test_an_unfit_eagle3_head_is_refused_with_the_reason(deep, eagle3, tmp_path,
         open_engine(deep, "cpu", **drafting("eagle3", directory))
 
 
+@pytest.mark.parametrize(
+    ("form", "changes", "message"),
+    [
+        ("z-lab", {"hidden_size": 256}, "for a model of width 256, and the target's is 128"),
+        ("z-lab", {"vocab_size": 1024}, "vocabulary of 1024 ids, and the target has 512"),
+        ("z-lab", {"num_target_layers": 36}, "for a model of 36 layers, and the target has 8"),
+        ("z-lab", {"block_size": 3}, "cannot make 3 drafts a step: the block_size of .* gives at most 2"),
+        ("z-lab", {"block_size": None}, "block_size is missing"),
+        ("z-lab", {"dflash_config": {"mask_token_id": 3}}, "target_layer_ids is missing"),
+        ("z-lab", {"architectures": ["DFlash2DraftModel"]}, "DFlash2 checkpoint, which is not supported"),
+        ("z-lab", {"architectures": ["Qwen3ForCausalLM"]}, "no DFlash checkpoint"),
+        ("z-lab", {"markov_rank": 64}, "use the method 'dspark'"),
+        ("z-lab", {"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ("DeepSpec", {"mask_token_id": 512}, "mask_token_id must be an integer from 0 to 511"),
+        ("DeepSpec", {"target_layer_ids": [1, 9]}, "the target has 8 layers"),
+        ("DeepSpec", {"markov_rank": 32}, "markov_w1.weight .* has shape"),
+        ("speculators DSpark", {"markov_head_type": "rnn"}, "markov_head_type 'rnn' is not supported"),
+        ("speculators DSpark", {"speculators_model_type": "dflash", "markov_rank": 0}, "use the method 'dflash'"),
+    ],
+)
+def test_an_unfit_block_drafter_is_refused_with_the_reason(deep, dflash, tmp_path, form, changes, message):
+    directory = shutil.copytree(dflash(form).path, tmp_path / "drafter")
+    (directory / "config.json").write_text(json.dumps(BLOCK_FORMS[form].config | changes))
+    with pytest.raises(CheckpointError, match=message):
+        open_engine(deep, "cpu", **drafting(BLOCK_FORMS[form].method, directory))
+
+
 def test_an_unfit_draft_model_is_refused_with_the_reason(tiny_chat, make_checkpoint, tmp_path):
     with pytest.raises(CheckpointError, match="vocabulary of 4096 ids, and the target one of 512"):
         open_engine(tiny_chat, "cpu", **drafting("draft_model", make_checkpoint(vocab_size=4096).path))
@@ -124,7 +202,9 @@ def test_an_unfit_draft_model_is_refused_with_the_reason(tiny_chat, make_checkpo
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"method": "dflash", "model": "x"}, "'dflash' is not implemented"),
+        ({"method": "eagle", "model": "x"}, "'eagle' is not implemented"),
+        ({"method": "ngram", "dflash_block_size": 8}, "takes no dflash_block_size"),
+        ({"method": "dflash", "model": "x", "dflash_block_size": 17}, "dflash_block_size must be"),
         ({"method": "medusa"}, "speculative method"),
         ({"method": "eagle3"}, "needs a model"),
         ({"method": "ngram", "model": "x"}, "takes no model"),
@@ -146,3 +226,18 @@ def test_the_pipeline_and_the_command_take_lmdeploys_spellings(tiny_chat, capsys
     flags = ["--speculative-algorithm", "ngram", "--speculative-num-draft-tokens", "2"]
     main(["generate", str(tiny_chat.path), "Hello", "--device", "cpu", "--max-new-tokens", "9", *flags])
     assert capsys.readouterr().out.strip() == text.strip()
+
+
+def test_flags_override_the_json():
+    def drafts(*flags):
+        config = json.dumps({"method": "dflash", "model": "x", "dflash_block_size": 9})
+        parser = argparse.ArgumentParser()
+        add_model_arguments(parser)
+        arguments = parser.parse_args(["model", "--speculative-config", config, *flags])
+        return engine_config(arguments).speculation.num_speculative_tokens
+
+    assert [drafts(), drafts("--speculative-dflash-block-size=4"), drafts("--speculative-num-draft-tokens=2")] == [
+        8,
+        3,
+        2,
+    ]

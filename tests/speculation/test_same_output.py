@@ -56,14 +56,18 @@ def test_the_matrix(plain, tiny_chat, near_copy, make_checkpoint, device, drafte
     assert snapshot.graph_replays >= snapshot.steps or mechanisms is PLAIN
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_eagle3(deep, eagle3, device, tp):
+@pytest.mark.parametrize(
+    ("method", "form", "count", "tp"),
+    [("eagle3", "3.1", 3, 1), ("eagle3", "3.1", 3, 2), ("dflash", "z-lab", 15, 1), ("dspark", "DeepSpec", 7, 1)],
+)
+def test_drafters_that_read_features(deep, eagle3, dflash, device, method, form, count, tp):
+    speculation = drafting(method, (eagle3 if method == "eagle3" else dflash)(form).path, count)
     if tp > 1 and device == "cuda":
         device = "cpu"  # one GPU cannot hold two ranks of a process
     requests = REQUESTS[:8:2] + [(random_ids(9), {"max_new_tokens": 60, **LOOPING})]
     with open_engine(deep, device) as engine:
         expected = generate_all(engine, requests)
-    with open_engine(deep, device, tp=tp, **EVERY_MECHANISM, **drafting("eagle3", eagle3("3.1").path)) as engine:
+    with open_engine(deep, device, tp=tp, **EVERY_MECHANISM, **speculation) as engine:
         outputs = generate_all(engine, requests)
     assert_same(deep, requests[:-1], outputs[:-1], expected[:-1], device)
     assert 0 < outputs[-1].metrics.accepted_tokens < outputs[-1].metrics.draft_tokens

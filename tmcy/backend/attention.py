@@ -49,6 +49,7 @@ class AttentionShape:
             code = round((x - zero) / scale), clipped, or 0 where the scale is 0. Attention always
             sees code × scale + zero, for the step's own tokens too.
         query_growth, query_growth_period: β and n. A query is multiplied by 1 + β ln(1 + ⌊position / n⌋).
+        bidirectional: each token of a decoding sequence sees the later ones too. Prefilling stays causal.
     """
 
     dtype: np.dtype
@@ -60,6 +61,7 @@ class AttentionShape:
     layout: QkvLayout = QkvLayout.QKV
     query_growth: float = 0.0
     query_growth_period: int = 1
+    bidirectional: bool = False
 
     @property
     def group(self) -> int:
@@ -73,6 +75,11 @@ class AttentionShape:
     @property
     def qkv_width(self) -> int:
         return self.places.total * self.head_dim
+
+    @property
+    def kv_places(self) -> HeadPlaces:
+        """Those of a row that has all keys and then all values, and no queries."""
+        return HeadPlaces(2 * self.kv_heads, 0, key=0, value=self.kv_heads)
 
     @property
     def places(self) -> HeadPlaces:
@@ -177,10 +184,18 @@ class AttentionOps(PagedOps, Protocol):
     def normalize_projections(self, qkv: Array, squares: Array, norms: ProjectionNorms) -> None:
         """Norm the queries and keys in place. `squares` is from `sum_squares`, added up over the ranks."""
 
+    def write_cache(
+        self, kv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan
+    ) -> None:
+        """Only the part of `attend` that writes the cache, from rows of all keys and then all values.
+
+        An op that starts only when all earlier work has ended must come between this and an `attend` of the cache.
+        """
+
     def attend(
         self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
-        """Head norms, RoPE, cache write, causal attention and gates, into `out` [tokens, heads × head_dim].
+        """Head norms, RoPE, cache write, attention and gates, into `out` [tokens, heads × head_dim].
 
         `rotary` is None without RoPE. `cache` is uint8 [blocks, `Device.kv_block_bytes`], with rows any
         multiple of 16 bytes apart; the order within a row is the backend's own. `QkvLayout.Q` takes

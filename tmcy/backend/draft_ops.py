@@ -44,6 +44,23 @@ class DraftOps(Protocol):
         It starts only when all earlier work has ended.
         """
 
+    def plan_block(
+        self, rows: Array, state: SlotState, split: SplitPolicy, *, count: int, mask_id: int, out: StepPlan
+    ) -> None:
+        """Plan one pass that gives each row `count` drafts, from a block of its newest token and then masks.
+
+        A block has `out.max_query_tokens` tokens, of which the last `count` give a draft each. Where a row can use
+        fewer drafts, its block ends as much sooner, and padding follows. The masks are written to the history, where
+        the drafts will replace them. `out.samples` has every row's first draft, then every row's second, and so on.
+        Its work items are as in `plan_pass`. It starts only when all earlier work has ended.
+        """
+
+    def embed_previous(self, samples: Array, state: SlotState, table: Array, *, out: Array) -> None:
+        """out[i] = table[the id before sample i's position]. A padding sample's row may hold anything."""
+
+    def add_logits(self, terms: Array, *, out: Array) -> None:
+        """Add float32 `terms` to the first columns of `out`."""
+
     def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
         """Write norm(x), or with `samples` that of their tokens' rows, to the `part`-th run of columns of `out`."""
 

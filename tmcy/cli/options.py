@@ -62,6 +62,7 @@ _SPECULATIVE_FLAGS = {
     "speculative_algorithm": "method",
     "speculative_draft_model": "model",
     "speculative_num_draft_tokens": "num_speculative_tokens",
+    "speculative_dflash_block_size": "dflash_block_size",
 }
 
 _SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
@@ -83,6 +84,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--speculative-algorithm", metavar="NAME", help=f"draft tokens by: {', '.join(METHODS)}")
     group.add_argument("--speculative-draft-model", metavar="MODEL", help="the drafter's directory or hub id")
     group.add_argument("--speculative-num-draft-tokens", type=int, metavar="N", help="the most drafts a step")
+    group.add_argument("--speculative-dflash-block-size", type=int, metavar="N", help="the same plus one, for DFlash")
     group.add_argument("--speculative-config", metavar="JSON", help="SpeculativeConfig's fields; flags override it")
     group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
     group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
@@ -197,6 +199,8 @@ def _speculative_config(arguments: argparse.Namespace, config: TurbomindEngineCo
     flags = {_SPECULATIVE_FLAGS[name]: value for name, value in _given(arguments, *_SPECULATIVE_FLAGS).items()}
     if flags and "method" not in values | flags:
         raise ValueError("the --speculative flags need --speculative-algorithm")
+    if "num_speculative_tokens" in flags:  # a block size from the JSON would replace it
+        values = values | {"dflash_block_size": None}
     return values | flags or None
 
 

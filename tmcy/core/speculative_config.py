@@ -10,10 +10,13 @@ from typing import Any
 from tmcy.backend.layouts import MAX_DRAFTS
 from tmcy.core import checks
 
-METHODS = {"ngram": 7, "draft_model": 4, "eagle3": 4}
-"""Each method, with its default for `num_speculative_tokens`."""
+METHODS = {"ngram": 7, "draft_model": 4, "eagle3": 4, "dflash": MAX_DRAFTS, "dspark": MAX_DRAFTS}
+"""Each method, with its default for `num_speculative_tokens`. A drafter that was trained for fewer makes those."""
 
-_NOT_IMPLEMENTED = ("eagle", "mtp", "qwen3_5_mtp", "deepseek_mtp", "hy3_mtp", "dflash", "dspark")
+BLOCK_METHODS = ("dflash", "dspark")
+"""One pass of these gives all of a step's drafts."""
+
+_NOT_IMPLEMENTED = ("eagle", "mtp", "qwen3_5_mtp", "deepseek_mtp", "hy3_mtp")
 
 
 @dataclass
@@ -22,16 +25,17 @@ class SpeculativeConfig:
 
     Attributes:
         method: "ngram" looks drafts up in the request's own tokens. "draft_model" takes a smaller model with
-            the same tokenizer, and "eagle3" an EAGLE-3 head that was trained for the target.
+            the same tokenizer, and "eagle3", "dflash" and "dspark" such a drafter that was trained for the target.
         model: The drafter's directory, or its id on the hub.
-        num_speculative_tokens: The most drafts that a step verifies for one request. None chooses by method.
+        num_speculative_tokens: The most drafts that a step verifies for one request. None leaves it to the drafter.
+        dflash_block_size: For "dflash" and "dspark": the drafts and one more. It replaces `num_speculative_tokens`.
         adaptive: Draft fewer, down to none, where more would not pay.
     """
 
     method: str
     model: str = ""
     num_speculative_tokens: int | None = None
-    dflash_block_size: None = None
+    dflash_block_size: int | None = None
     adaptive: bool = True
 
     def __post_init__(self) -> None:
@@ -40,15 +44,18 @@ class SpeculativeConfig:
                 f"the speculative method {self.method!r} is not implemented; these are: {', '.join(METHODS)}"
             )
         checks.choice("the speculative method", self.method, METHODS)
-        if self.dflash_block_size is not None:
-            raise ValueError("dflash_block_size is not implemented, as DFlash is not")
         self.model = os.fspath(self.model) if isinstance(self.model, os.PathLike) else self.model or ""
         if not isinstance(self.model, str):
             raise ValueError(f"the speculative model must be a directory or a hub id, not {checks.show(self.model)}")
         if bool(self.model) == (self.method == "ngram"):
             raise ValueError(f"the speculative method {self.method!r} {'takes no' if self.model else 'needs a'} model")
-        count = METHODS[self.method] if self.num_speculative_tokens is None else self.num_speculative_tokens
-        self.num_speculative_tokens = checks.integer("num_speculative_tokens", count, 1, MAX_DRAFTS)
+        if self.dflash_block_size is not None:
+            if self.method not in BLOCK_METHODS:
+                raise ValueError(f"the speculative method {self.method!r} takes no dflash_block_size")
+            self.dflash_block_size = checks.integer("dflash_block_size", self.dflash_block_size, 2, MAX_DRAFTS + 1)
+            self.num_speculative_tokens = self.dflash_block_size - 1
+        if (count := self.num_speculative_tokens) is not None:
+            self.num_speculative_tokens = checks.integer("num_speculative_tokens", count, 1, MAX_DRAFTS)
         self.adaptive = checks.flag("adaptive", self.adaptive)
 
 

@@ -24,6 +24,7 @@ class LMHead:
         tied: the matrix is the embedding's table.
         scale: multiplies the logits.
         cap: if not 0, the scaled logits x become cap × tanh(x / cap).
+        borrowed: a drafter's head may be the norm alone, before its target's matrix.
         vocab: a drafter's head may have fewer ids than its embedding.
         target_ids, target_vocab: where a drafter's ids are not its target's, the id that each stands for, of that many.
     """
@@ -32,6 +33,7 @@ class LMHead:
     tied: bool
     scale: float = 1.0
     cap: float = 0.0
+    borrowed: bool = False
     vocab: int | None = None
     target_ids: tuple[int, ...] = ()
     target_vocab: int = 0
@@ -43,21 +45,25 @@ class LMHead:
             weights.hidden,
         )
         part = Part(names.head, (vocab, hidden.size), weights.share(vocab), hidden)
+        if self.borrowed:
+            return LMHeadBlock(self, norm, Linear(None), part.rows.size)
         if self.tied:
             weights.aliases[f"{names.head}.weight"] = f"{names.embedding}.weight"
         sources = np.full(self.target_vocab, -1)
         sources[list(self.target_ids)] = np.arange(len(self.target_ids))
         linear = weights.head(part, embedding.table if self.tied else None)
-        return LMHeadBlock(self, norm, linear, weights.constant(sources.tolist()) if self.target_ids else None)
+        mapping = weights.constant(sources.tolist()) if self.target_ids else None
+        return LMHeadBlock(self, norm, linear, part.rows.size, mapping)
 
 
 @dataclass(frozen=True)
 class LMHeadBlock:
-    """`sources` has, for each of the target's ids, a drafter's own id or -1."""
+    """This rank computes `own_ids` logits. `sources` has, for each of the target's ids, a drafter's own id or -1."""
 
     spec: LMHead
     norm: Norm
     linear: Linear
+    own_ids: int
     sources: Array | None = None
 
     def forward(

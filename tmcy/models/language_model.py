@@ -90,10 +90,10 @@ class LanguageModel:
                 self.generation.next_ids,
                 device.draft_ops(weights.config.shape.dtype),
             )
-            target = Target(weights, model, state, next_ids, ops, draft_ops, device, arena, max_drafts)
+            target = Target(weights, model, state, next_ids, ops, draft_ops, device, arena, max_drafts, max_samples)
             self._drafter = make_drafter(speculation, draft_weights, target)
             self.transformers += filter(None, [self._drafter.model])
-            self.draft_policy = draft_policy(speculation, weights, model, draft_weights, max_samples)
+            self.draft_policy = draft_policy(speculation, target, draft_weights)
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

@@ -53,7 +53,7 @@ class Transformer:
         collectives: Collectives | None = None,
     ) -> None:
         config, decoder, declared = weights.config, weights.decoder, weights.decoder.declared
-        dtype, own_ids = device.storage_dtype(config.shape.dtype), decoder.head.linear.weight.shape[0]
+        dtype, own_ids = device.storage_dtype(config.shape.dtype), decoder.head.own_ids
         self._decoder, self._device = decoder, device
         self.vocab, self.padded_vocab = config.shape.vocab, round_up(own_ids, WIDTH_UNIT) * declared.ranks
         if data_group and data_group.n_ranks > 1:

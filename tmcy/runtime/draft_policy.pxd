@@ -8,7 +8,8 @@ cdef class DraftPolicy:
     cdef readonly int max_drafts, lookahead
     cdef int max_samples, latest
     cdef bint adaptive
-    cdef vector[double] verify_seconds, draft_seconds
+    cdef vector[double] verify_seconds
+    cdef vector[vector[double]] draft_seconds
     cdef double context_seconds
     cdef double tried[MAX_DRAFTS]
     cdef double kept[MAX_DRAFTS]

@@ -8,7 +8,7 @@ class DraftPolicy:
         lookahead: int = 0,
         adaptive: bool = True,
         verify_seconds: Sequence[float] = (0,),
-        draft_seconds: Sequence[float] = (),
+        draft_seconds: Sequence[Sequence[float]] = (),
         context_seconds: float = 0,
     ) -> None: ...
     @property

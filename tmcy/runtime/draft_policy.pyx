@@ -17,7 +17,7 @@ cdef class DraftPolicy:
     Args:
         lookahead: the positions beyond a step's that the drafter writes to the cache; 0 if it has no cache.
         verify_seconds: a step of the target, by its number of tokens. No step has more samples than this covers.
-        draft_seconds: one draft for each row, by the number of rows.
+        draft_seconds: making the drafts, by their number for each row, from 0, and then by the number of rows.
         context_seconds: reading one token's keys and values in the target.
     """
 
@@ -57,4 +57,4 @@ cdef class DraftPolicy:
     cdef double seconds(self, int drafts, int rows, int64_t context) noexcept nogil:
         """Attention reads the cache once for a row's tokens, but computes for each."""
         cdef double attention = context * self.context_seconds * (1 + 0.1 * drafts)
-        return self.verify_seconds[rows * (1 + drafts)] + attention + drafts * self.draft_seconds[rows]
+        return self.verify_seconds[rows * (1 + drafts)] + attention + self.draft_seconds[drafts][rows]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tmcy.backend.attention import AttentionParams, AttentionShape, ProjectionNorms, Rope
+from tmcy.backend.attention import AttentionParams, AttentionShape, HeadPlaces, ProjectionNorms, Rope
 from tmcy.backend.gpu import attention_tiling as tiling
 from tmcy.backend.gpu.attention_tiling import ROTARY
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 PREPARE_TOKENS = 4  # to a thread block
+
+
+def _place_fields(places: HeadPlaces) -> dict[str, Any]:
+    return {name: place or 0 for name, place in places._asdict().items()}
 
 
 class CudaPagedOps:
@@ -62,8 +66,7 @@ class CudaAttentionOps(CudaPagedOps):
     ) -> None:
         tiling.check_shape(shape, max_query_tokens)
         self._shape, self._stored_dim = shape, tiling.stored_dim(shape)
-        self._heads: dict[str, Any] = {name: place or 0 for name, place in shape.places._asdict().items()}
-        self._heads |= {"kv_heads": shape.kv_heads, "group": shape.group}
+        self._heads = _place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
 
         self._decode_one, self._decode_several = (
             tiling.decode_tiling(
@@ -105,11 +108,32 @@ class CudaAttentionOps(CudaPagedOps):
             **self._heads,
         )
 
+    def write_cache(
+        self, kv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan
+    ) -> None:
+        layer = self._layer(kv, attention, rotary, cache, plan, None) | _place_fields(self._shape.kv_places)
+        if len(plan.prefill_work):
+            self._write("prepare_prefill", layer, plan.prefill_work, PREFILL_TILE)
+        if len(plan.decode_work):
+            self._write("prepare_decode", layer, plan.decode_work, plan.max_query_tokens)
+
     def attend(
         self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
+        layer = self._layer(qkv, attention, rotary, cache, plan, out)
+        # Decode comes last: it reads the cache before its wait, which is safe only because the prefill
+        # kernel lets it start after the cache write has ended.
+        if len(plan.prefill_work):
+            self._attend_prefill(layer, plan.prefill_work)
+        if len(plan.decode_work):
+            self._attend_decode(layer, plan.decode_work, plan.max_query_tokens)
+
+    def _layer(
+        self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, out: Array
+    ) -> dict[str, Any]:
+        """The fields of the kernels' `Layer`."""
         norms = attention.norms
-        layer = {
+        return {
             "qkv": qkv,
             "out": out,
             **self._cache_fields(cache, plan),
@@ -125,18 +149,15 @@ class CudaAttentionOps(CudaPagedOps):
             "window": attention.window,
             **self._heads,
         }
-        # Decode comes last: it reads the cache before its wait, which is safe only because the prefill
-        # kernel lets it start after the cache write has ended.
-        if len(plan.prefill_work):
-            self._attend_prefill(layer, plan.prefill_work)
-        if len(plan.decode_work):
-            self._attend_decode(layer, plan.decode_work, plan.max_query_tokens)
+
+    def _write(self, kernel: str, layer: dict[str, Any], work: Array, item_tokens: int) -> None:
+        groups = ceil_div(min(item_tokens, len(layer["qkv"])), PREPARE_TOKENS)
+        self._launcher.kernel(self._prepare, kernel)((len(work), groups), 256, work=work, **layer)
 
     def _attend_prefill(self, layer: dict[str, Any], work: Array) -> None:
         launcher, shape, (variant, shared_bytes, rows) = self._launcher, self._shape, self._prefill
         if shape.writes_cache:
-            groups = ceil_div(min(PREFILL_TILE, len(layer["qkv"])), PREPARE_TOKENS)
-            launcher.kernel(self._prepare, "prepare_prefill")((len(work), groups), 256, work=work, **layer)
+            self._write("prepare_prefill", layer, work, PREFILL_TILE)
         attend, pieces = launcher.kernel(variant, "attend_prefill"), len(work) * PREFILL_TILE // rows
         if not launcher.target.hopper:
             attend((shape.heads, pieces), 256, shared_bytes=shared_bytes, work=work, **layer)

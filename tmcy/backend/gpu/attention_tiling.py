@@ -90,7 +90,8 @@ def decode_tiling(shape: AttentionShape, max_tokens: int, *, bytes_per_block: in
         raise ValueError(f"head_dim is {shape.head_dim}; this GPU has too little shared memory for it")
     row_tiles = ceil_div(max_tokens * shape.group, MMA_ROWS)
     macros = {"STAGES": stages, "BLOCKS_PER_SM": resident, "MAX_TOKENS": max_tokens, "ROW_TILES": row_tiles}
-    variant = _variant("decode.cu", shape, WRITES_CACHE=shape.writes_cache, **macros)
+    bidirectional = shape.bidirectional and max_tokens > 1
+    variant = _variant("decode.cu", shape, WRITES_CACHE=shape.writes_cache, BIDIRECTIONAL=bidirectional, **macros)
     ring_tokens = stages * BLOCK_TOKENS * _slice_dim(shape) // width
     return DecodeTiling(variant, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens, row_tiles)
 

@@ -24,6 +24,16 @@ def _sequences(rows: Array, state: SlotState) -> dict[str, Any]:
     return {"rows": rows, "lengths": state.lengths, "settings": state.settings, **_history(state)}
 
 
+def _pass(rows: Array, split: SplitPolicy, plan: StepPlan) -> dict[str, Any]:
+    return {
+        "tokens": plan.tokens,
+        "samples": plan.samples,
+        "decode_work": plan.decode_work,
+        "most_splits": len(plan.decode_work) // len(rows),
+        "min_blocks": split.min_blocks,
+    }
+
+
 class CudaDraftOps:
     def __init__(self, launcher: Launcher, dtype: np.dtype) -> None:
         launcher.load([variants.drafts(dtype)])
@@ -48,14 +58,39 @@ class CudaDraftOps:
             32,
             overlap=False,
             step_tokens=step.tokens,
-            tokens=out.tokens,
-            samples=out.samples,
-            decode_work=out.decode_work,
             index=index,
             shift=shift,
-            most_splits=len(out.decode_work) // len(rows),
-            min_blocks=split.min_blocks,
             **_sequences(rows, state),
+            **_pass(rows, split, out),
+        )
+
+    def plan_block(
+        self, rows: Array, state: SlotState, split: SplitPolicy, *, count: int, mask_id: int, out: StepPlan
+    ) -> None:
+        self._kernel("plan_block")(
+            (len(rows),),
+            32,
+            overlap=False,
+            count=count,
+            block_tokens=out.max_query_tokens,
+            mask_id=mask_id,
+            **_sequences(rows, state),
+            **_pass(rows, split, out),
+        )
+
+    def embed_previous(self, samples: Array, state: SlotState, table: Array, *, out: Array) -> None:
+        self._kernel("embed_previous")(
+            (len(samples),), 32, samples=samples, table=table, out=out, width=out.shape[1], **_history(state)
+        )
+
+    def add_logits(self, terms: Array, *, out: Array) -> None:
+        self._kernel("add_logits")(
+            (ceil_div(terms.shape[1], 1024), len(out)),
+            256,
+            terms=terms,
+            out=out,
+            width=terms.shape[1],
+            out_stride=out.shape[1],
         )
 
     def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:

@@ -24,18 +24,19 @@ class Run(NamedTuple):
     rows: slice
     positions: np.ndarray
     blocks: np.ndarray
+    decoding: bool
 
     def read(self, cells: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """From a cache [blocks, BLOCK_TOKENS, ...]."""
         return cells[self.blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS]
 
 
-def _run(plan: StepPlan, token: int, position: int, table: int, count: int, *, limit: int) -> Run:
+def _run(plan: StepPlan, token: int, position: int, table: int, count: int, *, limit: int, decoding: bool) -> Run:
     if not 0 < count <= limit:
         raise ValueError(f"a work item of {count} tokens; the limit is {limit}")
     end = position + count
     blocks = plan.blocks[table : table + ceil_div(end, BLOCK_TOKENS)]
-    return Run(slice(token, token + count), np.arange(position, end), blocks)
+    return Run(slice(token, token + count), np.arange(position, end), blocks, decoding)
 
 
 def _head_norm(heads: np.ndarray, weight: np.ndarray | None, norms: HeadNorms) -> np.ndarray:
@@ -78,9 +79,11 @@ class ReferencePagedOps(Queueing):
     def _write_and_list(self, plan: StepPlan, cells: np.ndarray, new_cells: np.ndarray | None) -> Iterator[Run]:
         """Each run of the step, as soon as the cache is promised to hold what the run reads."""
         limit = min(plan.max_query_tokens, self._max_query_tokens)
-        prefills = [_run(plan, *item, limit=PREFILL_TILE) for item in plan.prefill_work.tolist() if item[-1]]
+        prefills = [
+            _run(plan, *item, limit=PREFILL_TILE, decoding=False) for item in plan.prefill_work.tolist() if item[-1]
+        ]
         decodes = [
-            _run(plan, token, position, table, count, limit=limit)
+            _run(plan, token, position, table, count, limit=limit, decoding=True)
             for token, position, table, split, splits, count in plan.decode_work.tolist()
             if splits and split == 0
         ]
@@ -121,18 +124,26 @@ class ReferenceAttentionOps(ReferencePagedOps):
             heads[:, places] *= scales[:, column, None, None] * weight.reshape(len(places), -1)
 
     @queued
+    def write_cache(
+        self, kv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan
+    ) -> None:
+        keys, values = kv.reshape(len(kv), 2, self._shape.kv_heads, self._shape.head_dim).swapaxes(0, 1)
+        list(self._write_and_list(plan, self._cells(cache), self._new_cells(keys, values, attention.norms, rotary)))
+
+    @queued
     def attend(
         self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, *, out: Array
     ) -> None:
         shape, heads = self._shape, self._heads(qkv)
         if (rotary is None) != (shape.rotary_dim == 0):
             raise ValueError(f"rotary must be None exactly when rotary_dim is 0; it is {shape.rotary_dim}")
-        cells = cache.view(np.float32).reshape(len(cache), BLOCK_TOKENS, shape.kv_heads, 2, shape.head_dim)
-        queries = heads[:, self._query_places]
+        cells, queries, new_cells = self._cells(cache), heads[:, self._query_places], None
         if attention.norms:
             queries = _head_norm(queries, attention.norms.q_weight, attention.norms)
         queries = rotate(queries, rotary)
-        new_cells = self._keys_and_values(heads, attention.norms, rotary) if shape.writes_cache else None
+        if shape.writes_cache:
+            keys, values = heads[:, self._key_places], heads[:, self._value_places]
+            new_cells = self._new_cells(keys, values, attention.norms, rotary)
 
         for run in self._write_and_list(plan, cells, new_cells):
             mixed = self._attention(queries[run.rows], cells, run, attention)
@@ -143,9 +154,13 @@ class ReferenceAttentionOps(ReferencePagedOps):
     def _heads(self, qkv: np.ndarray) -> np.ndarray:
         return qkv.reshape(len(qkv), self._places.total, self._shape.head_dim)
 
-    def _keys_and_values(self, heads: np.ndarray, norms: HeadNorms | None, rotary: np.ndarray | None) -> np.ndarray:
+    def _cells(self, cache: np.ndarray) -> np.ndarray:
+        return cache.view(np.float32).reshape(len(cache), BLOCK_TOKENS, self._shape.kv_heads, 2, self._shape.head_dim)
+
+    def _new_cells(
+        self, keys: np.ndarray, values: np.ndarray, norms: HeadNorms | None, rotary: np.ndarray | None
+    ) -> np.ndarray:
         """[tokens, kv_heads, (key, value), head_dim], as the cache gives them back."""
-        keys, values = heads[:, self._key_places], heads[:, self._value_places]
         if norms:
             keys = _head_norm(keys, norms.k_weight, norms)
             values = _head_norm(values, None, norms) if norms.values else values
@@ -163,7 +178,8 @@ class ReferenceAttentionOps(ReferencePagedOps):
         growth = 1 + self._shape.query_growth * np.log1p(run.positions // self._shape.query_growth_period)
 
         distance = run.positions[:, None] - context
-        hidden = (distance < 0) | (distance >= (attention.window or np.inf))
+        causal = not (self._shape.bidirectional and run.decoding)
+        hidden = causal & (distance < 0) | (distance >= (attention.window or np.inf))
         scores = (grouped * (attention.scale * growth[:, None]).astype(np.float32)) @ keys.swapaxes(-1, -2)
         np.copyto(scores, -np.inf, where=hidden)
         peak = scores.max(axis=-1, keepdims=True)

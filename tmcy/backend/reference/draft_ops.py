@@ -20,6 +20,19 @@ def _room(row: Row, state: SlotState) -> int:
     return 0 if settings["guided"] else settings["max_length"] - 1 - state.lengths[row.slot]
 
 
+def _clear(plan: StepPlan) -> None:
+    plan.tokens[:], plan.samples[:], plan.decode_work[:] = (PADDING, 0, 1), (0, PADDING, 0, 0), 0
+
+
+def _plan_tokens(row: Row, first: int, positions: range, split: SplitPolicy, tokens: Array, work: Array) -> None:
+    """Write a row's tokens from index `first` on, and its own `work` items."""
+    for token, position in enumerate(positions, first):
+        tokens[token] = row.slot, position, max(row.rope_length, position + 1)
+    splits = min(len(work), ceil_div(positions[-1] // BLOCK_TOKENS + 1, split.min_blocks))
+    for share in range(splits):
+        work[share] = first, positions[0], row.table, share, splits, len(positions)
+
+
 class ReferenceDraftOps(Queueing):
     @queued
     def look_up(self, rows: Array, state: SlotState, count: int) -> None:
@@ -47,8 +60,8 @@ class ReferenceDraftOps(Queueing):
         shift: int,
         out: StepPlan,
     ) -> None:
-        out.tokens[:], out.samples[:], out.decode_work[:] = (PADDING, 0, 1), (0, PADDING, 0, 0), 0
-        most_splits = len(out.decode_work) // len(rows)
+        _clear(out)
+        work = np.split(out.decode_work, len(rows))
         for number, row in enumerate(map(Row._make, rows.tolist())):
             if index >= _room(row, state):
                 continue
@@ -56,11 +69,33 @@ class ReferenceDraftOps(Queueing):
             position, token = length - 1 - shift, number
             if index < shift and (token := row.token + position - step.tokens[row.token, 1]) < row.token:
                 continue
-            out.tokens[number] = row.slot, position, max(row.rope_length, position + 1)
+            _plan_tokens(row, number, range(position, position + 1), split, out.tokens, work[number])
             out.samples[number] = token, row.slot, length, 0
-            splits = min(most_splits, ceil_div(position // BLOCK_TOKENS + 1, split.min_blocks))
-            for share in range(splits):
-                out.decode_work[number * most_splits + share] = number, position, row.table, share, splits, 1
+
+    @queued
+    def plan_block(
+        self, rows: Array, state: SlotState, split: SplitPolicy, *, count: int, mask_id: int, out: StepPlan
+    ) -> None:
+        _clear(out)
+        work, skipped = np.split(out.decode_work, len(rows)), out.max_query_tokens - count
+        for number, row in enumerate(map(Row._make, rows.tolist())):
+            if (drafts := min(count, _room(row, state))) <= 0:
+                continue
+            length, first = state.lengths[row.slot], number * out.max_query_tokens
+            positions = range(length - 1, length - 1 + skipped + drafts)
+            _plan_tokens(row, first, positions, split, out.tokens, work[number])
+            state.history[row.slot, length : positions.stop] = mask_id
+            for index in range(drafts):
+                out.samples[index * len(rows) + number] = first + skipped + index, row.slot, length + index, 0
+
+    @queued
+    def embed_previous(self, samples: Array, state: SlotState, table: Array, *, out: Array) -> None:
+        for row, (_, slot, length, _) in enumerate(samples.tolist()):
+            out[row] = np.nan if slot == PADDING else table[state.history[slot, length - 1]]
+
+    @queued
+    def add_logits(self, terms: Array, *, out: Array) -> None:
+        out[:, : terms.shape[1]] += terms
 
     @queued
     def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:

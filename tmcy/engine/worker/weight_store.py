@@ -6,7 +6,6 @@ import itertools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.engine.worker.limits import size_text
 from tmcy.models.config import ModelConfig, read_config
-from tmcy.models.drafters import read_drafter
+from tmcy.models.drafters import DrafterCheckpoint, read_drafter
 from tmcy.models.weights.model_weights import ModelWeights
 
 logger = logging.getLogger(__name__)
@@ -36,17 +35,12 @@ def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:
     )
 
 
-class DrafterCheckpoint(NamedTuple):
-    directory: Path
-    config: ModelConfig
-
-
 def drafter_checkpoint(config: TurbomindEngineConfig, directory: Path, target: ModelConfig) -> DrafterCheckpoint | None:
     """The drafter that has weights, if the engine has one. `directory` is the target's."""
     if not config.speculation or not config.speculation.model:
         return None
     found = locate(config.speculation.model, None, config.download_dir, weights=config.load_format != "random")
-    return DrafterCheckpoint(found, read_drafter(config.speculation.method, found, target, directory))
+    return read_drafter(config.speculation.method, found, target, directory)
 
 
 class WeightStore:

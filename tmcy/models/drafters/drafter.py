@@ -20,6 +20,7 @@ class Target:
 
     Attributes:
         next_ids: `state.history` shifted by one, so that each position has the id that follows it.
+        max_samples: the most rows of logits in a step, which bounds its sequences × (1 + drafts).
     """
 
     weights: ModelWeights
@@ -31,6 +32,7 @@ class Target:
     device: Device
     arena: Arena
     max_drafts: int
+    max_samples: int
 
 
 class Drafter(Protocol):

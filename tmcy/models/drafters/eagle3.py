@@ -2,58 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import Linear, Norm, Normed, Store
-from tmcy.checkpoint.tensors import Part, Share
 from tmcy.core.keys import PLANS
 from tmcy.core.tensor_map import TensorMap
 from tmcy.models.drafters.drafter import Target
+from tmcy.models.drafters.features import FeatureInput, Features
 from tmcy.models.drafters.passes import DraftPasses
-from tmcy.models.layers.embedding import Embedding, EmbeddingBlock
+from tmcy.models.layers.embedding import EmbeddingBlock
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.builder import WeightBuilder
 from tmcy.models.weights.model_weights import ModelWeights
 
 
 @dataclass(frozen=True)
-class Eagle3Input(Embedding):
-    """What stands in front of the drafter's first layer, in place of an embedding alone.
+class Eagle3Input(FeatureInput):
+    """What makes the first layer's input.
 
     Attributes:
-        feature_layers: the target's layers whose inputs are the features, each `feature_width` wide.
-        has_table: otherwise the target's embedding serves.
         norm_before_fc, fc_norm: the features get one norm together, or one each.
         norm_before_residual: the stream starts as the normed state.
         norm_output: the state that a later draft starts from has had the final norm.
     """
 
-    feature_layers: tuple[int, ...] = ()
-    feature_width: int = 0
-    eps: float = 1e-6
-    has_table: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_before_residual: bool = False
     norm_output: bool = False
 
     def build(self, weights: WeightBuilder, module: str, *, std: float) -> Eagle3InputBlock:
-        def norm(name: str, width: int = self.hidden) -> Norm:
-            return Norm(weights.vector(f"model.{name}.weight", width, mean=1.0), self.eps)
-
-        own = super().build(weights, module, std=std) if self.has_table else EmbeddingBlock(self, None, 0)
-        count, width = len(self.feature_layers), self.feature_width
+        norm, count, width = partial(self.build_norm, weights), len(self.feature_layers), self.feature_width
         return Eagle3InputBlock(
             self,
-            own.table,
-            own.first_id,
-            fc=weights.linear(
-                [Part("model.fc", (self.hidden, count * width), weights.hidden, Share.whole(count * width))]
-            ),
-            feature_norms=[norm(f"fc_norm.{index}", width) if self.fc_norm else None for index in range(count)],
+            *self.build_table(weights, module, std),
+            fc=self.build_fc(weights),
+            feature_norms=[norm(f"fc_norm.{index}", width) for index in range(count)] if self.fc_norm else [],
             fc_input_norm=norm("input_norm", count * width) if self.norm_before_fc else None,
             embedding_norm=norm("layers.0.input_layernorm"),
             state_norm=norm("layers.0.hidden_norm"),
@@ -64,7 +51,7 @@ class Eagle3Input(Embedding):
 class Eagle3InputBlock(EmbeddingBlock):
     spec: Eagle3Input
     fc: Linear
-    feature_norms: Sequence[Norm | None]
+    feature_norms: Sequence[Norm]
     fc_input_norm: Norm | None
     embedding_norm: Norm
     state_norm: Norm
@@ -82,37 +69,31 @@ class Eagle3:
         block = weights.decoder.embedding
         assert isinstance(block, Eagle3InputBlock)
         self._input, self._target, self._passes = block, target, DraftPasses(weights, target)
-        self._embedding = block if block.spec.has_table else target.weights.decoder.embedding
-        self.model: Transformer | None = self._passes.model
+        self._embedding = block.spec.embedding(block, target)
+        self._features = Features(block.spec, target, block.feature_norms)
         (tokens, hidden), dtype = self._passes.model.residual.shape, target.model.residual.dtype
-        widths = len(block.feature_norms) * block.spec.feature_width, hidden, hidden, 2 * hidden
-        self._features, self._state, self._embedded, self._pair = (
-            target.arena.empty((tokens, width), dtype) for width in widths
+        self._state, self._embedded, self._pair = (
+            target.arena.empty((tokens, width), dtype) for width in (hidden, hidden, 2 * hidden)
         )
-        self.layer_hooks: Mapping[int, Callable[[Array], None]] = {
-            layer: partial(self._keep_feature, part) for part, layer in enumerate(block.spec.feature_layers)
-        }
+        self.model: Transformer | None = self._passes.model
+        self.layer_hooks = self._features.layer_hooks
 
     def draft(self, count: int, env: TensorMap) -> None:
-        model, block, tokens = self._passes.model, self._input, len(env[PLANS][0].tokens)
-        features, state = self._features[:tokens], self._state[:tokens]
+        passes, model, block, tokens = self._passes, self._passes.model, self._input, len(env[PLANS][0].tokens)
+        features, state = self._features.rows[:tokens], self._state[:tokens]
         model.ops.project(
             Normed(features, block.fc_input_norm) if block.fc_input_norm else features, block.fc, Store(state)
         )
         self._forward(state, env[PLANS])
         for index in range(count):
-            plans = self._passes.plan(env, index=index, shift=1)
+            plans = passes.plan(env, count, index=index, shift=1)
             samples = plans[0].samples
             if index:
                 self._forward(state, plans)
-            state = self._passes.sample(samples, env)
+            passes.sample(passes.logits(samples), samples, env)
+            state = (passes.hidden if block.spec.norm_output else self._state)[: len(samples)]
             if not block.spec.norm_output and index + 1 < count:
-                state = self._state[: len(samples)]
                 self._target.draft_ops.place(model.residual, out=state, samples=samples)
-
-    def _keep_feature(self, part: int, residual: Array) -> None:
-        norm = self._input.feature_norms[part]
-        self._target.draft_ops.place(residual, out=self._features[: len(residual)], part=part, norm=norm)
 
     def _forward(self, state: Array, plans: Sequence[StepPlan]) -> None:
         model, block, target, place = self._passes.model, self._input, self._target, self._target.draft_ops.place

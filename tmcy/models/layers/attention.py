@@ -40,6 +40,7 @@ class Attention:
     Attributes:
         rope: None for a layer without positions.
         window: a token sees this many positions, its own included; 0 for all of them.
+        bidirectional: the tokens of a decoding sequence see the later ones too.
         scale: multiplies q·k. By default 1 / √head_dim.
         query_growth: (β, n), to multiply a query by 1 + β ln(1 + ⌊position / n⌋).
         sinks: each head's softmax has one more logit, from the tensor `sinks`.
@@ -71,14 +72,14 @@ class Attention:
     gated_queries: bool = False
     output: str = "o_proj"
     inputs: int | None = None
+    bidirectional: bool = False
 
     def build(self, weights: WeightBuilder, layer: str) -> AttentionBlock:
         parent, hidden, size = f"{layer}.{self.module}", weights.hidden, self.head_dim
         queries, keys = share_heads(self.heads, self.kv_heads, weights.rank, weights.ranks)
         rotary_dim = 2 * len(self.rope.frequencies) if self.rope else 0
-        shape = AttentionShape(
-            weights.dtype, queries.size, keys.size, size, rotary_dim, weights.kv_bits, self._layout, *self.query_growth
-        )
+        sizes = queries.size, keys.size, size, rotary_dim, weights.kv_bits
+        shape = AttentionShape(weights.dtype, *sizes, self._layout, *self.query_growth, self.bidirectional)
 
         inputs = Share.whole(self.inputs or hidden.size)
         parts = [

@@ -66,7 +66,7 @@ cdef class CacheManager:
 
     cdef int fitting_chunk(self, const Sequence* sequence, int count) noexcept nogil:
         """`count` tokens of a prompt, or fewer if its windows and that many together would exceed the pool."""
-        cdef int peak, length = min(<int>sequence.keys.size() + MAX_DRAFTS, sequence.max_length)
+        cdef int peak, length = min(<int>sequence.keys.size() + MAX_DRAFTS + 1, sequence.max_length)
         cdef void* group
         while count > BLOCK_TOKENS:
             peak = 0
