@@ -4,6 +4,7 @@ from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.pooling_params import PoolingParams
 from tmcy.core.session_param import SessionParam
 from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.core.status import Status
@@ -29,6 +30,7 @@ __all__ = [
     "HostComm",
     "ModelRequest",
     "Pipeline",
+    "PoolingParams",
     "RequestMetrics",
     "RequestOutput",
     "Response",

@@ -14,7 +14,6 @@ from typing import Any
 
 from tmcy.backend.interface import Device
 from tmcy.backend.select import open_device
-from tmcy.checkpoint import locate
 from tmcy.comm.world import open_world
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
@@ -23,6 +22,7 @@ from tmcy.engine.frontend.metrics import ScheduleMetrics
 from tmcy.engine.frontend.model_request import ModelRequest
 from tmcy.engine.ranks.node import Node
 from tmcy.engine.ranks.rank import Rank
+from tmcy.engine.worker.adapter_sources import DEFAULT_ADAPTER, locate_model, on_host, read_adapter
 from tmcy.engine.worker.limits import default_batch_size
 from tmcy.engine.worker.weight_store import WeightStore, drafter_checkpoint, model_config
 from tmcy.models.drafters import with_draft_count
@@ -45,13 +45,14 @@ class TurboMind:
     Any thread may call any method. An engine that is dropped, or left open at exit, closes itself.
 
     Args:
-        model_dir: a Hugging Face checkpoint's directory, or its id on the hub.
+        model_dir: a Hugging Face checkpoint's directory, or its id on the hub. A PEFT adapter's brings its base model.
         config: a `TurbomindEngineConfig`, or its fields as a dict or JSON.
         ffi_ctx_factory: makes the context that each callback runs in.
 
     Attributes:
         config: the settings, with `session_len` and `max_batch_size` filled in.
         device: the first rank's.
+        default_adapter: the adapter of requests that name none: "default" if `model_dir` was an adapter's, else None.
     """
 
     def __init__(
@@ -63,8 +64,9 @@ class TurboMind:
         given = parse_engine_config(config)
         if ffi_ctx_factory is not None and not callable(ffi_ctx_factory):
             raise TypeError(f"ffi_ctx_factory must be callable, not {checks.show(ffi_ctx_factory)}")
-        reads_weights = given.load_format != "random" and not given.empty_init
-        self.model_dir = locate(model_dir, given.revision, given.download_dir, weights=reads_weights)
+        self.model_dir, adapter_dir = locate_model(model_dir, given)
+        self.default_adapter = DEFAULT_ADAPTER if adapter_dir else None
+        self._first_adapters = ({DEFAULT_ADAPTER: adapter_dir} if adapter_dir else {}) | (given.adapters or {})
         self.model_config = model_config(self.model_dir, given)
         self._drafter = drafter_checkpoint(given, self.model_dir, self.model_config)
         devices = _open_devices(given)
@@ -145,9 +147,14 @@ class TurboMind:
             if len(self._awaiting_engine) + 1 < len(self._ranks):
                 self._awaiting_engine.add(index)
                 return
+            weights, download_dir = _awake_store(self._ranks[0], "create_engine").weights, self.config.download_dir
+            adapters = {
+                name: read_adapter(source, None, weights, rank.device, download_dir)
+                for name, source in self._first_adapters.items()
+            }
             grammars = GrammarCompiler(self.model_dir, self.vocab_size, self.eos_ids)
             self._resources.callback(grammars.close)
-            self._node = Node(self._ranks, self.model_config, self.config, grammars, self._ffi_ctx_factory)
+            self._node = Node(self._ranks, self.model_config, self.config, grammars, self._ffi_ctx_factory, adapters)
             self._resources.callback(self._node.close)
             if self.session_len < self._node.engines[0].limits.session_len:
                 logger.warning("The KV cache holds %d tokens, so session_len is cut to that", self.session_len)
@@ -155,7 +162,7 @@ class TurboMind:
 
     def create_request(self) -> ModelRequest:
         self._check_open("create_request")
-        return ModelRequest(self._running("create_request").intake, self)
+        return ModelRequest(self._running("create_request").intake, self, self.default_adapter)
 
     def cancel_all(self) -> None:
         """Cancel every request, queued or running. Each keeps the tokens that it has."""
@@ -187,6 +194,26 @@ class TurboMind:
             for rank in self._ranks:
                 with rank.device.activate():
                     rank.write(bucket if rank is first else on_host)
+
+    def load_adapter(self, name: str, source: Any, config: Any = None) -> None:
+        """Load a LoRA adapter, or replace the one of that name. Other requests go on, and keep their versions.
+
+        Args:
+            source: a directory that PEFT has saved, its id on the hub, or its NumPy or DLPack arrays by name.
+                They have been read on return.
+            config: for arrays, PEFT's `LoraConfig` or its fields as a dict. Without one, every scale is 1.
+        """
+        checks.name("an adapter's name", name)
+        with self._lifecycle("load_adapter") as first:
+            node, weights = self._leading_node("load_adapter"), _awake_store(first, "load_adapter").weights
+            factors = read_adapter(source, config, weights, first.device, self.config.download_dir)
+            alone = len(self._ranks) == self.config.tp == 1
+            node.load_adapter(name, factors, factors if alone else on_host(factors, first.device))
+
+    def unload_adapter(self, name: str) -> None:
+        """Forget an adapter's name. Its memory is freed when the requests that have it have ended."""
+        with self._lifecycle("unload_adapter"):
+            self._leading_node("unload_adapter").unload_adapter(name)
 
     def missing_weights(self) -> list[str]:
         """The tensors that some rank has yet to get. Requests are refused while there are any."""
@@ -242,7 +269,7 @@ class TurboMind:
         return node.metrics(rank) if self.config.enable_metrics else None
 
     def memory_usage(self, index: int = 0) -> dict[str, int]:
-        """The bytes that "weights", "workspace" and "kv_cache" hold on that rank's device now."""
+        """The bytes that "weights" (with adapters), "workspace" and "kv_cache" hold on that rank's device now."""
         usage = self._rank(index).memory_usage()
         return usage if self._finalizer.alive else dict.fromkeys(usage, 0)
 
@@ -258,6 +285,10 @@ class TurboMind:
     @property
     def eos_ids(self) -> tuple[int, ...]:
         return self.model_config.eos_token_ids
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return self._node.adapters.names if self._node else []
 
     @property
     def weight_version(self) -> int:

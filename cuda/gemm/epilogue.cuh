@@ -20,6 +20,7 @@ enum Mode { STORE, STORE_FLOAT, GATE, ADD };
 struct Epilogue {
     void* out;               // [tokens][out_stride]
     const Half* bias;        // one per row of W, or null
+    const Half* addend;      // [tokens][addend_stride], one per row of W and token, or null
     const float* squares;    // [tokens][square_stride] sums of squares of the input, or null if it is normed
     const Half* next_gamma;  // with ADD: γ of the norm that follows, or null
     Half* next_input;        // receives c γ ⊙ out
@@ -29,6 +30,7 @@ struct Epilogue {
     int outputs;  // with GATE, W has twice as many rows: the gates, then the ups
     int depth;    // the length of a row of x and of W
     int out_stride;
+    int addend_stride;
     int square_count;
     int square_stride;
     float next_eps;
@@ -127,10 +129,24 @@ struct TileFinisher {
         else finish_as<ADD>(scales, gather);
     }
 
+    // The addend enters before the token's scale, so that a product without one pays only for the test.
+    template <Mode MODE>
+    INLINE void start_from_addend(float (&sums)[BATCH][4], int column, const float* scales) const {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            if (token + i >= end) continue;
+            const Packed<4> addend = load<4>(e.addend + i64(tile_token + token + i) * e.addend_stride + column);
+#pragma unroll
+            for (int j = 0; j < 4; ++j) sums[i][j] = MODE == ADD ? addend[j] : __fdividef(addend[j], scales[token + i]);
+        }
+    }
+
     template <Mode MODE, class Gather>
     INLINE void finish_as(const float* scales, Gather gather) {
         for (; __any_sync(ALL_LANES, token < end); token += stride) {
             float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
+            if (e.addend) start_from_addend<MODE>(sums, output, scales);
+            if (e.addend && MODE == GATE) start_from_addend<MODE>(ups, e.outputs + output, scales);
             gather(sums, token * PITCH + row, end - token);
             if (MODE == GATE) gather(ups, token * PITCH + BLOCK_N / 2 + row, end - token);
 #pragma unroll

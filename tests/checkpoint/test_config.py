@@ -148,7 +148,7 @@ def test_each_layer_gets_its_own_window(read, family, changes, windows):
     [
         ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM is not supported"),
         ({"architectures": None, "model_type": "gpt2"}, "gpt2 is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
@@ -171,7 +171,7 @@ def test_each_layer_gets_its_own_window(read, family, changes, windows):
         ({"intermediate_size": 10**9}, "intermediate_size must be"),
         ({"vocab_size": 10**9}, "vocab_size must be"),
         ({"architectures": ["MixtralForCausalLM"], "num_local_experts": 10**6}, "num_local_experts must be"),
-        ({"architectures": ["LlamaModel"]}, "LlamaModel is not supported"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, "LlamaBidirectionalModel is not supported"),
         ({"architectures": ["Mine"], "auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "Mine is not supported"),
         ({"architectures": ["\x1b[2JFooForCausalLM"]}, r"\\x1b\[2JFoo"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3"),

@@ -48,6 +48,8 @@ def every_variant(target):
         variants.RULES,
         variants.SAMPLE,
         variants.LOGPROBS,
+        variants.lora(BF16),
+        variants.pooling(FP16),
         *attention_variants(target),
         *deltanet.Kernels.of(BF16, target),
     ]

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.oracle import LOGIT_TOLERANCE, log_softmax, random_ids, to_numpy
 from tests.support.serving import array_module, finished, generate, generate_all, open_engine, submit
-from tmcy import TurboMind
+from tmcy import PoolingParams, Status, TurboMind
 
 
 def assert_close(array, expected, device):
@@ -68,6 +68,7 @@ def test_a_cached_prompt_is_scored_in_full_every_time(engine, tiny, device):
 
 def test_outputs_survive_preemption_later_requests_and_close(tiny, device):
     options = {"max_new_tokens": 40, "output_logits": "all", "output_last_hidden_state": "all", "prompt_logprobs": 0}
+    options |= {"pooling": PoolingParams("mean"), "output_hidden_states": "all", "hidden_layers": [-1, 0]}
     requests = [(random_ids(50, seed), options) for seed in range(4)]
     with open_engine(tiny, device, cache_max_entry_count=3, max_prefill_token_num=30) as engine:
         outputs = generate_all(engine, requests)
@@ -77,7 +78,57 @@ def test_outputs_survive_preemption_later_requests_and_close(tiny, device):
         ids = prompt + output.token_ids[:-1]
         assert_close(output.tensors["logits"], tiny.logits(ids), device)
         assert_close(output.tensors["last_hidden_state"], tiny.hidden(ids), device)
+        embeddings = tiny.tensors["model.embed_tokens.weight"][ids]
+        assert_close(output.tensors["hidden_states"], np.stack([tiny.hidden(ids), embeddings]), device)
+        assert_close(output.tensors["pooled"], tiny.hidden(prompt).mean(axis=0), device)
         assert_scores(output.prompt_logprobs, tiny.logits(prompt), prompt[1:], device)
+
+
+def test_continuations_of_one_context_are_scored_from_its_cache(engine, tiny, device):
+    context = random_ids(200, 3)
+    for seed in range(3):
+        ids = context + random_ids(10, seed)
+        output = generate(engine, ids, 0, logprob_start_len=199, logprobs=2)
+        assert output.metrics.cached_tokens == (192 if seed else 0)
+        assert_scores(output.prompt_logprobs, tiny.logits(ids)[199:], ids[200:], device)
+        assert all(len(entry) in (2, 3) for entry in output.prompt_logprobs)
+    assert generate(engine, context, 0, logprob_start_len=199).prompt_logprobs == []
+
+
+@pytest.mark.parametrize("count", [1, 96, 300])
+def test_pooling_across_steps_and_beside_other_requests(engine, tiny, device, count):
+    prompt, neighbour = random_ids(count, 4), submit(engine, random_ids(7, 1), 20)
+    states, start = tiny.hidden(prompt), count // 3
+    cut = states[start:, :50].mean(axis=0)
+    for params, expected in [
+        (PoolingParams(), states[-1]),
+        (PoolingParams("mean"), states.mean(axis=0)),
+        (PoolingParams("mean", start, dimensions=50, normalize=True), cut / np.linalg.norm(cut)),
+    ]:
+        pooled = finished(engine.create_request().forward(prompt, pooling=params)).tensors["pooled"]
+        assert isinstance(pooled, array_module(device).ndarray) and pooled.dtype == np.float32
+        assert_close(pooled, expected, device)
+    output = generate(engine, prompt, 3, pooling=PoolingParams())
+    assert output.metrics.cached_tokens == (count - 1) // 64 * 64
+    assert_close(output.tensors["pooled"], states[-1], device)
+    tiny.assert_greedy(prompt, output.token_ids, device)
+    tiny.assert_greedy(random_ids(7, 1), finished(neighbour).token_ids, device)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"logprob_start_len": 3}, "logprob_start_len is 3, but the input has 3 tokens"),
+        ({"output_hidden_states": "all", "hidden_layers": [3]}, "hidden_layers must be at most 2"),
+        ({"pooling": PoolingParams(dimensions=129)}, "dimensions must be at most 128"),
+        ({"pooling": PoolingParams("mean", start=3)}, "pooling starts at token 3"),
+        ({"pooling": PoolingParams(score=True)}, "no score head"),
+        ({"pooling": "mean"}, "must be a PoolingParams"),
+    ],
+)
+def test_outputs_that_cannot_be_had_are_refused(engine, options, message):
+    output = submit(engine, [5, 6, 7], 0, **options)
+    assert output.wait() == Status.INVALID and message in output.error
 
 
 def windowed(make_checkpoint, vocab):

@@ -59,7 +59,7 @@ def test_when_the_input_raises_what_was_started_still_arrives(pipe):
         ({"gen_config": [GenerationConfig()]}, ValueError, "2 prompts and 1 configs"),
         ({"gen_config": {"top_k": 1}}, TypeError, "must be a GenerationConfig"),
         ({"temperature": 0.5}, TypeError, "belongs in a GenerationConfig"),
-        ({"adapter_name": "lora"}, ValueError, "not implemented"),
+        ({"adapter_name": ["lora"]}, ValueError, "2 prompts and 1 adapter names"),
     ],
 )
 def test_a_mistake_in_the_call_raises(pipe, arguments, error, complaint):

@@ -19,7 +19,8 @@ def open_engine(checkpoint: Checkpoint, device: str, **settings: Any) -> TurboMi
 
 def submit(engine: TurboMind, prompt: Any, max_new_tokens: int | None = 8, **options: Any) -> Any:
     """`options` are fields of GenerationConfig, or keyword arguments of `forward`."""
-    arguments = {key: options.pop(key) for key in ("input_embeddings", "input_embedding_ranges") if key in options}
+    keywords = "input_embeddings", "input_embedding_ranges", "adapter_name", "pooling"
+    arguments = {key: options.pop(key) for key in keywords if key in options}
     config = GenerationConfig(max_new_tokens=max_new_tokens, **options)
     return engine.create_request().forward(prompt, config, **arguments)
 

@@ -21,7 +21,9 @@ from tmcy.backend.deltanet import DeltaNetOps, DeltaNetShape
 from tmcy.backend.draft_ops import DraftOps
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array, SlotState, StepPlan
+from tmcy.backend.lora import LoraOps, LoraShapes
 from tmcy.backend.model_ops import GemmShapes, ModelOps
+from tmcy.backend.pooling import PoolingOps
 from tmcy.backend.quantized import Quantized, Source, WeightFormat
 
 if TYPE_CHECKING:
@@ -240,6 +242,12 @@ class Device(Protocol):
 
         Raises ValueError, naming the size, for a shape that the backend cannot run.
         """
+
+    def lora_ops(self, shapes: LoraShapes, arena: Arena) -> LoraOps:
+        """Like `model_ops`."""
+
+    def pooling_ops(self, dtype: DTypeLike) -> PoolingOps:
+        """For a model of that 16-bit dtype."""
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
         """Connect the ranks of `group`, which all call this. No `all_gather` has a larger result than that shape."""

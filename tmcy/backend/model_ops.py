@@ -30,10 +30,14 @@ class Linear:
     """y = x Wᵀ + b, with `weight` [outputs, inputs]: contiguous, as checkpoints store it, or `Quantized`.
 
     Where FP8 weights meet more than 96 tokens, a backend may round x to FP8 too.
+
+    Attributes:
+        site: its number among the projections that LoRA adapters can change, if it is one.
     """
 
     weight: Array | Quantized
     bias: Array | None = None
+    site: int | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,9 @@ class AddResidual(NamedTuple):
 
 Epilogue = Store | Gate | AddResidual
 
+Addend = Any
+"""A term that a projection computes from its input and adds to y, in the backend's own form. See `LoraOps`."""
+
 
 class MatrixShape(NamedTuple):
     """A dense projection. `activation` matters only if its epilogue is a `Gate`."""
@@ -225,8 +232,8 @@ class ModelOps(Protocol):
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
         """x = factor × x, and then, unless `cap` is 0, cap × tanh(x / cap). x may be float32."""
 
-    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
-        """Give y = linear(x) to the epilogue."""
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend = None) -> Operand:
+        """Give y = linear(x) + addend(x) to the epilogue."""
 
     def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         """The epilogue alone, for a y that is already in memory."""

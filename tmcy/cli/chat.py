@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = options.generation_config(arguments)
     with options.model_opener(arguments, one_reader=True) as opened, Session() as session:
-        pipe = opened()
+        pipe, adapter = opened(), options.first_adapter(arguments)
         pipe.chat_template.render([{"role": "user", "content": "Hello"}])  # a model with no template fails now
         if sys.stdin.isatty():
             with contextlib.suppress(ImportError):
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
             if message == "end":
                 session.close()
             elif message:
-                pieces = pipe.chat(message, session, config, stream_response=True)
+                pieces = pipe.chat(message, session, config, stream_response=True, adapter_name=adapter)
                 with contextlib.closing(pieces), contextlib.suppress(KeyboardInterrupt):
                     if error := show(pieces).error_message:
                         print(f"tmcy: {error} (`end` starts a new conversation)", file=sys.stderr)

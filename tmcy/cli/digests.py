@@ -15,9 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from tmcy.checkpoint import locate
+from tmcy.checkpoint.fields import read_json
 from tmcy.checkpoint.files import stored_tensors
 from tmcy.cli.prompt_files import Item
 from tmcy.core.engine_config import TurbomindEngineConfig
+from tmcy.engine.worker.adapter_sources import locate_model
+from tmcy.models.lora.peft import CONFIG_FILE, WEIGHTS_FILE
 from tmcy.text.chat_template import ChatTemplateConfig
 
 FORMAT = 2
@@ -51,8 +54,14 @@ class Run:
     def setup(self) -> dict[str, Any]:
         """A fingerprint of the checkpoint, and those settings that are not at their defaults."""
         engine, reads_weights = self.engine, self.engine.load_format != "random"
-        directory = locate(self.model, engine.revision, engine.download_dir, weights=reads_weights)
-        setup = {"model": fingerprint(directory, reads_weights)}
+        directory, own_adapter = locate_model(self.model, engine)
+        setup: dict[str, Any] = {"model": fingerprint(directory, reads_weights)}
+        if own_adapter:
+            setup["adapter"] = _adapter_fingerprint(own_adapter)
+        if adapters := engine.adapters:  # a list, since the first is the default
+            setup["adapters"] = [
+                [n, _adapter_fingerprint(locate(adapters[n], None, engine.download_dir))] for n in adapters
+            ]
         setup |= {name: value for name, value in _changed(engine).items() if name in _MODEL_SETTINGS}
         if template := _changed(self.template):
             setup["chat_template"] = _hash(template, 4)
@@ -63,7 +72,7 @@ class Run:
         settings, template = _FORMAT_1_SETTINGS.split(), _FORMAT_1_TEMPLATE.split()
         if item.arguments or item.raw or _changed(item.config).keys() - settings:
             return None
-        if self.parsers or _changed(self.template).keys() - template:
+        if self.parsers or self.engine.adapters or _changed(self.template).keys() - template:
             return None
         name = os.path.basename(os.path.normpath(self.model))
         run = [name, self.raw, {each: getattr(self.template, each) for each in template}]
@@ -96,6 +105,13 @@ def fingerprint(directory: Path, with_weights: bool) -> str:
             start = max(0, len(data) - size) * sample // (_SAMPLES_PER_TENSOR - 1)
             hashed.update(data[start : start + size].data)
     return hashed.hexdigest()[:12]
+
+
+def _adapter_fingerprint(directory: Path) -> str:
+    """PEFT lists the targets in no fixed order, so the tensors stand for those."""
+    config = read_json(directory / CONFIG_FILE)
+    scales = [config.get(key) for key in ("lora_alpha", "use_rslora", "alpha_pattern")]
+    return _hash([scales, fingerprint(directory, (directory / WEIGHTS_FILE).is_file())], 6)
 
 
 def _changed(config: Any) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.input is not None:
             _answer_file(arguments, config, opened)
             return 0
-        last = show(opened().stream_infer(arguments.prompt, gen_config=config, do_preprocess=not arguments.raw))
+        templated, adapter = not arguments.raw, options.first_adapter(arguments)
+        last = show(opened().stream_infer(arguments.prompt, None, config, templated, adapter))
     if last.error_message is not None:
         raise ValueError(last.error_message)
     return 0
@@ -106,12 +107,13 @@ def _answer_file(arguments: argparse.Namespace, config: GenerationConfig, opened
 
 def _in_input_order(pipe: Pipeline, slots: Iterator[Slot], templated: bool) -> Iterator[tuple[Slot, Response]]:
     owed: deque[Slot] = deque()
+    adapter = {"adapter_name": next(iter(pipe.engine.config.adapters or ()), None)}
 
     def jobs() -> Iterator[Job | Response]:
         for index, (item, choice) in enumerate(slots):
             owed.append((item, choice))
             config = config_of_choice(item.config, choice)
-            yield from pipe.jobs(index, item.prompt, config, templated and not item.raw, item.arguments)
+            yield from pipe.jobs(index, item.prompt, config, templated and not item.raw, adapter | item.arguments)
 
     early: dict[int, Response] = {}
     turn = 0

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tmcy import __version__
-from tmcy.cli import bench, chat, check_env, generate, serve
+from tmcy.cli import bench, chat, check_env, embed, generate, serve
 from tmcy.cli.terminal import PrintableFormatter, one_line
 
-COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "check-env": check_env}
+COMMANDS = {"generate": generate, "chat": chat, "embed": embed, "serve": serve, "bench": bench, "check-env": check_env}
 
 
 class _Parser(argparse.ArgumentParser):

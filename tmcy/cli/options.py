@@ -81,6 +81,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     _add_flags(group, {name: (kind, argparse.SUPPRESS) for name, kind in _UNLISTED_ENGINE_FLAGS.items()})
     group.add_argument("--devices", type=_indices, metavar="0,1", help="a GPU for each rank of this node")
     group.add_argument("--hf-overrides", metavar="JSON", help="values that replace those of config.json")
+    group.add_argument(
+        "--adapters", "--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help="LoRA adapters to load"
+    )
+    group.add_argument("--enable-lora", action="store_true", help=argparse.SUPPRESS)
     group.add_argument("--speculative-algorithm", metavar="NAME", help=f"draft tokens by: {', '.join(METHODS)}")
     group.add_argument("--speculative-draft-model", metavar="MODEL", help="the drafter's directory or hub id")
     group.add_argument("--speculative-num-draft-tokens", type=int, metavar="N", help="the most drafts a step")
@@ -188,8 +192,28 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     )
     if arguments.hf_overrides is not None:
         flags["hf_overrides"] = parse_json(arguments.hf_overrides, "--hf-overrides")
+    if adapters := getattr(arguments, "adapters", None):
+        flags["adapters"] = _adapters(adapters)
     config = _from_file(arguments.config, parse_engine_config)
     return replace(config, **flags, speculative_config=_speculative_config(arguments, config))
+
+
+def first_adapter(arguments: argparse.Namespace) -> str | None:
+    """The adapter of a command's prompts, unless they name their own."""
+    return next(iter(engine_config(arguments).adapters or ()), None)
+
+
+def _adapters(entries: list[str]) -> dict[str, str]:
+    """As in LMDeploy, a single path needs no name."""
+    if len(entries) == 1 and "=" not in entries[0]:
+        return {"default": entries[0]}
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if not name or not path or name in adapters:
+            raise ValueError(f"--adapters takes NAME=PATH, with each name once, not {entry!r}")
+        adapters[name] = path
+    return adapters
 
 
 def _speculative_config(arguments: argparse.Namespace, config: TurbomindEngineConfig) -> dict[str, Any] | None:

@@ -120,7 +120,7 @@ def _head(slot: Slot) -> dict[str, Any]:
 
 
 def _answer(response: Response) -> dict[str, Any]:
-    arrays = {name: getattr(response, name) for name in ("logits", "last_hidden_state")}
+    arrays = {name: getattr(response, name) for name in ("logits", "last_hidden_state", "hidden_states")}
     return {
         "text": response.text,
         "content": response.content,

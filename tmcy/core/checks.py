@@ -56,6 +56,12 @@ def flag(name: str, value: Any) -> bool:
     raise ValueError(f"{name} must be true or false, not {show(value)}")
 
 
+def name(what: str, value: Any) -> str:
+    if not isinstance(value, str) or not value or not value.isprintable():
+        raise ValueError(f"{what} must be a printable string that is not empty, not {show(value)}")
+    return value
+
+
 def choice(name: str, value: T, allowed: Collection[T]) -> T:
     if not (value is None or isinstance(value, str)) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {show(value)}")

@@ -46,6 +46,7 @@ class TurbomindEngineConfig:
         device: "auto" is the GPU if one is usable, else the NumPy backend.
         load_format: "random" draws the weights, and needs only config.json.
         speculative_config: A `SpeculativeConfig`, or its fields as a dict.
+        adapters: LoRA adapters to load at the start: each one's name, with its directory or its id on the hub.
     """
 
     dtype: Literal["auto", "float16", "bfloat16"] = "auto"
@@ -95,10 +96,12 @@ class TurbomindEngineConfig:
     quantization: Literal["fp8", "int4"] | None = None
     rank_timeout: float = 60.0
     speculative_config: SpeculativeConfig | dict[str, Any] | None = None
+    adapters: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._refuse_unimplemented()
         self._check_model()
+        self._check_adapters()
         self._check_ranks()
         self._check_resources()
         self.speculative_config = self.speculation
@@ -174,6 +177,17 @@ class TurbomindEngineConfig:
                 raise ValueError(f"{name} must be a string, not {checks.show(value)}")
         if self.hf_overrides is not None and not isinstance(self.hf_overrides, Mapping):
             raise ValueError(f"hf_overrides must be a dict, not {checks.show(self.hf_overrides)}")
+
+    def _check_adapters(self) -> None:
+        if self.adapters is None:
+            return
+        if not isinstance(self.adapters, Mapping):
+            raise ValueError(f"adapters must be a dict from names to directories, not {checks.show(self.adapters)}")
+        for name, source in self.adapters.items():
+            checks.name("an adapter's name", name)
+            if not isinstance(source, (str, os.PathLike)):
+                raise ValueError(f"adapters[{name!r}] must be a directory or a hub id, not {checks.show(source)}")
+        self.adapters = {name: os.fspath(source) for name, source in self.adapters.items()}
 
     def _check_resources(self) -> None:
         checks.choice("device", self.device, ("auto", "cuda", "cpu"))

@@ -43,6 +43,11 @@ class GenerationConfig:
         return_ppl: Report the prompt's mean cross-entropy. Pipeline only.
         priority: Requests with a lower number run first, and may preempt the others.
         cache_salt: Requests share cached prefixes only with those that have the same salt.
+        logprob_start_len: Score only the input's tokens after this index, so that the cache can serve those before
+            it. It turns `prompt_logprobs` on, by default with the alternatives of `logprobs`. -1 is off.
+        output_hidden_states: Like `output_last_hidden_state`, for each of `hidden_layers`.
+        hidden_layers: Indices into transformers' `hidden_states`: 0 is the embeddings, and -1 the last hidden
+            state. None is all of them.
     """
 
     n: int = 1
@@ -76,6 +81,9 @@ class GenerationConfig:
     logprobs_mode: Literal["raw", "processed"] = "raw"
     priority: int = 0
     cache_salt: str | None = None
+    logprob_start_len: int = -1
+    output_hidden_states: Literal["all", "generation"] | None = None
+    hidden_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
         self._check_lengths()
@@ -98,6 +106,13 @@ class GenerationConfig:
     def greedy(self) -> bool:
         """Whether these settings always choose the most likely token."""
         return not self.do_sample or self.temperature <= GREEDY_TEMPERATURE or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """The alternatives to report beside each scored token of the prompt, or None if it is not scored."""
+        if self.prompt_logprobs is None and self.logprob_start_len >= 0:
+            return self.logprobs or 0
+        return self.prompt_logprobs
 
     @property
     def stop_phrases(self) -> list[tuple[int, ...]]:
@@ -174,6 +189,12 @@ class GenerationConfig:
             self.logprobs = checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = checks.integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
+        self.logprob_start_len = checks.integer("logprob_start_len", self.logprob_start_len, -1)
+        checks.choice("output_hidden_states", self.output_hidden_states, _POSITIONS)
+        if self.hidden_layers is not None:
+            self.hidden_layers = _layers(self.hidden_layers)
+            if self.output_hidden_states is None:
+                raise ValueError("hidden_layers needs output_hidden_states, 'all' or 'generation'")
         checks.choice("logprobs_mode", self.logprobs_mode, ("raw", "processed"))
         checks.choice("output_logits", self.output_logits, _POSITIONS)
         checks.choice("output_last_hidden_state", self.output_last_hidden_state, _POSITIONS)
@@ -205,6 +226,12 @@ def _words(name: str, words: Any) -> list[str]:
         if not isinstance(word, str) or not word:
             raise ValueError(f"each entry of {name} must be a string that is not empty, not {checks.show(word)}")
     return listed
+
+
+def _layers(layers: Any) -> list[int]:
+    if not _is_list(layers) or not (listed := list(layers)):
+        raise ValueError(f"hidden_layers must be a list of one or more indices, not {checks.show(layers)}")
+    return [checks.integer("an index in hidden_layers", index, -checks.INT32_MAX) for index in listed]
 
 
 def _token_entries(name: str, entries: Any) -> list[Any]:

@@ -26,7 +26,7 @@ COPY = Key[BatchCopy]("copy")
 """ADD and SETUP: takes the uploads that modules need."""
 
 HOST_ROWS = Key[Sequence[Row]]("host_rows")
-"""The rows that need the host: at SETUP for a mask, at PREPARE for input embeddings, at UNPREP for outputs."""
+"""The rows that need the host: at SETUP for a mask, at PREPARE for `eager_until`, at UNPREP for outputs."""
 
 ROWS = Key[Array]("rows")
 """PREPARE: the step's `Row` records on the device."""

@@ -64,11 +64,13 @@ class OutputRanges(NamedTuple):
         return (min(start for start, _ in ranges), max(end for _, end in ranges)) if ranges else None
 
 
-@dataclass(frozen=True)
-class LayerStates(Span):
-    """`array` is [positions, layers, hidden]: the residual stream after as many layers as each of `depths` says."""
+class LayerStates(NamedTuple):
+    """`array` is [depths, positions, hidden]: the stream at [start, end) after as many layers as each depth says."""
 
+    start: int
+    end: int
     depths: tuple[int, ...]
+    array: Array
 
 
 class Pooled(NamedTuple):
@@ -128,8 +130,8 @@ class RequestSpec(NamedTuple):
 
     @property
     def upload_bytes(self) -> int:
-        """What its ADD stages: the ids, two zeros that modules start from, and the sampling parameters."""
-        return self.prompt_ids.nbytes + 8 + self.sampling.nbytes
+        """What its ADD stages: the ids, two zeros that modules start from, its adapter and the sampling parameters."""
+        return self.prompt_ids.nbytes + 16 + self.sampling.nbytes
 
     @property
     def eager_until(self) -> int:

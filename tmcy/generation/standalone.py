@@ -133,7 +133,7 @@ class Standalone:
 
     def _check(self, request: GenerationRequest) -> NewRequest:
         config = request.config.snapshot()
-        for name in ("prompt_logprobs", "output_logits", "output_last_hidden_state"):
+        for name in ("prompt_logprobs", "output_logits", "output_last_hidden_state", "output_hidden_states"):
             if getattr(config, name) is not None:
                 raise ValueError(f"{name} needs a model, and Generation alone has none")
         if request.token_ids:

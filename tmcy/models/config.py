@@ -21,6 +21,8 @@ from tmcy.checkpoint.quantization import Quantization, read_quantization
 from tmcy.core.checks import known_keys
 from tmcy.models.families import find_family
 from tmcy.models.families.decoder_config import DecoderConfig
+from tmcy.models.families.poolers import architecture_of, is_pooler_of, with_pooler
+from tmcy.models.heads import LMHead, ScoreLayer
 from tmcy.models.layers.deltanet import DeltaNet
 from tmcy.models.layers.dense import Dense
 from tmcy.models.names import ModuleNames
@@ -65,6 +67,15 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.spec.layers)
+
+    @property
+    def has_lm_head(self) -> bool:
+        """Without one, the model gives no logits and no tokens."""
+        return isinstance(self.spec.head, LMHead)
+
+    @property
+    def score_layers(self) -> tuple[ScoreLayer, ...]:
+        return () if isinstance(self.spec.head, LMHead) else self.spec.head.layers
 
     @property
     def has_experts(self) -> bool:
@@ -122,11 +133,14 @@ def read_config(
     path = Path(directory) / "config.json"
     stored, overrides = Fields(read_json(path), str(path)), Fields(hf_overrides or {}, "hf_overrides")
     origin = f"{path} with hf_overrides" if hf_overrides else str(path)
-    family = find_family(Fields({**stored.values, **overrides.values}, origin))
+    family = find_family(whole := Fields({**stored.values, **overrides.values}, origin))
     fields = DecoderConfig(stored, overrides, origin, rope_scaling_factor, multimodal=family.multimodal)
     spec = family.read(fields)
     fields.refuse_unread_features()
-    if spec.head.tied and _stores_another_head(path.parent, spec.names):
+    name = architecture_of(whole)
+    if is_pooler_of(family, name, whole) or not spec.head.tied and _is_headless_embedder(path.parent, spec.names):
+        spec = with_pooler(spec, name, fields)
+    elif isinstance(spec.head, LMHead) and spec.head.tied and _stores_another_head(path.parent, spec.names):
         logger.warning("%s ties the head to the embedding, but the weights hold a different head, which is used", path)
         spec = replace(spec, head=replace(spec.head, tied=False))
 
@@ -153,6 +167,16 @@ def _dtype(fields: Fields, dtype: str) -> np.dtype:
         raise ValueError(f"dtype must be 'auto', 'float16' or 'bfloat16', not {dtype!r}")
     stored = str(fields.get("dtype", fields.get("torch_dtype"))).removeprefix("torch.")
     return np.dtype(bfloat16 if (stored if dtype == "auto" else dtype) == "bfloat16" else np.float16)
+
+
+def _is_headless_embedder(directory: Path, names: ModuleNames) -> bool:
+    """Whether a sentence-transformers model has left out the LM head that its config names, as Qwen3-Embedding has."""
+    if not (directory / "modules.json").exists():
+        return False
+    try:
+        return f"{names.head}.weight" not in map(names.published, stored_tensors(directory))
+    except CheckpointError:
+        return False
 
 
 def _stores_another_head(directory: Path, names: ModuleNames) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from tmcy.backend.collectives import Collectives
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Linear, ModelOps, Norm, Store
-from tmcy.checkpoint.tensors import Part
+from tmcy.backend.pooling import PoolingOps
+from tmcy.checkpoint.tensors import Part, Share
 from tmcy.models.layers.embedding import EmbeddingBlock
 from tmcy.models.layers.norm import RMSNorm
 from tmcy.models.names import ModuleNames
@@ -76,3 +79,47 @@ class LMHeadBlock:
             collectives.all_gather(ops.project(hidden, self.linear, Store(own)), out=out)
         if self.spec.scale != 1 or self.spec.cap:
             ops.scale(out, self.spec.scale, cap=self.spec.cap)
+
+
+class ScoreLayer(NamedTuple):
+    module: str
+    outputs: int
+    bias: bool = False
+    relu: bool = False
+
+
+@dataclass(frozen=True)
+class PoolingHead:
+    """The final norm of a model that cannot generate, and its score head if it has one. Every rank holds all of it.
+
+    Attributes:
+        labels: a name for each output of the last of `layers`.
+        multi_label: each label has its own probability, and they need not add up to 1.
+        pad_token_id: the head scores the last token that is not this one.
+    """
+
+    norm: RMSNorm
+    layers: tuple[ScoreLayer, ...] = ()
+    labels: tuple[str, ...] = ()
+    multi_label: bool = False
+    pad_token_id: int | None = None
+    tied: ClassVar[bool] = False
+
+    def build(self, weights: WeightBuilder, names: ModuleNames, embedding: EmbeddingBlock) -> PoolingHeadBlock:
+        layers, inputs = [], weights.hidden
+        for module, outputs, biased, relu in self.layers:
+            matrix = weights.table(Part(module, (outputs, inputs.size), Share.whole(outputs), inputs), std=0.02)
+            layers.append((Linear(matrix, weights.vector(f"{module}.bias", outputs) if biased else None), relu))
+            inputs = Share.whole(outputs)
+        return PoolingHeadBlock(self.norm.build(weights, names.decoder), layers)
+
+
+@dataclass(frozen=True)
+class PoolingHeadBlock:
+    norm: Norm
+    layers: list[tuple[Linear, bool]]
+
+    def forward(self, ops: PoolingOps, vectors: Sequence[Array]) -> None:
+        """From the first of `vectors`, a pooled state, compute the others: each layer's output."""
+        for (linear, relu), x, out in zip(self.layers, vectors, vectors[1:], strict=False):
+            ops.score(x, linear, relu=relu, out=out)

@@ -8,6 +8,7 @@ from tmcy.backend.layouts import Array, Row
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, PLANS, SLOTS, NewRequest
 from tmcy.core.tensor_map import TensorMap
+from tmcy.models.lora.selector import MODEL_OPS
 from tmcy.models.transformer import Transformer
 
 
@@ -22,8 +23,9 @@ class InputProcessor:
         if op is BatchOp.ADD:
             self._requests.update((new.slot, new) for new in env[NEW_REQUESTS] if new.spec.embedding_ranges)
         elif op is BatchOp.PREPARE:
-            given = [run for row in env[HOST_ROWS] for run in self._input_embeddings(row)]
-            env[HIDDEN_STATES] = self._model.embed(env[PLANS][0], self._history, given)
+            rows = [row for row in env[HOST_ROWS] if row.slot in self._requests]
+            given = [run for row in rows for run in self._input_embeddings(row)]
+            env[HIDDEN_STATES] = self._model.embed(env[PLANS][0], self._history, given, env[MODEL_OPS])
         elif op is BatchOp.DEL:
             for slot in env[SLOTS]:
                 self._requests.pop(slot, None)

@@ -8,7 +8,7 @@ from tmcy.backend.interface import Arena, Device
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.cache_spec import CacheSpec, LayerCache
-from tmcy.core.keys import DRAFTS, HIDDEN_STATES, LOGITS, PLANS, SAMPLES
+from tmcy.core.keys import DRAFTS, HIDDEN_STATES, HOST_ROWS, LOGITS, PLANS, SAMPLES
 from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.generation import Generation
@@ -16,6 +16,7 @@ from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.drafters import Drafter, Target, make_drafter
 from tmcy.models.drafters.cost import draft_policy
 from tmcy.models.input_processor import InputProcessor
+from tmcy.models.lora.selector import MODEL_OPS, AdapterSelector
 from tmcy.models.output_processor import OutputProcessor
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.model_weights import ModelWeights
@@ -77,6 +78,7 @@ class LanguageModel:
             max_samples=max_samples,
         )
         history = self.generation.state.history
+        self._adapters = AdapterSelector(weights.adapters, model.ops, device)
         self._inputs = InputProcessor(model, history)
         self._outputs = OutputProcessor(model, ops, history, device, arena, rows=rows)
         for phase in self.generation.batch.phases:
@@ -107,7 +109,7 @@ class LanguageModel:
 
     def run(self, op: BatchOp, phase: int, env: TensorMap) -> None:
         """Any op but FORWARD, which `run_stages` divides."""
-        for module in (self.generation, self._inputs, self._outputs):
+        for module in (self.generation, self._adapters, self._inputs, self._outputs):
             module.run(op, phase, env)
 
     def run_stages(self, stages: int, phase: int, env: TensorMap) -> None:
@@ -115,9 +117,8 @@ class LanguageModel:
         env[LOGITS] = self._outputs.logits[: len(env[SAMPLES])]
         if stages & Stage.TARGET:
             self.run(BatchOp.PREPARE, phase, env)
-            self.transformer.forward(
-                env[HIDDEN_STATES], env[PLANS], layer_hooks=self._drafter.layer_hooks if self._drafter else None
-            )
+            hooks = [self._outputs.layer_hooks(env[HOST_ROWS]), self._drafter.layer_hooks if self._drafter else {}]
+            self.transformer.forward(env[HIDDEN_STATES], env[PLANS], ops=env[MODEL_OPS], layer_hooks=hooks)
         if stages & Stage.HEAD:
             self._outputs.run(BatchOp.FORWARD, phase, env)
         if stages & Stage.VERIFY:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -64,11 +66,18 @@ class OutputProcessor:
                 self._write_sampled_logits(row, outputs)
             for row, outputs in rows:
                 self._write_hidden(row, outputs)
+                self._write_layer([row], self._model.layers, self._model.residual)
+                self._write_pooled(row, outputs)
                 self._write_other_logits(row, outputs)
                 outputs.written = max(outputs.written, row.end)
         elif op is BatchOp.DEL:
             left = [slot for slot in env[SLOTS] if self._requests.pop(slot, None)]
             env[OVERFLOWED_SLOTS] = [slot for slot in left if self._overflowed.host[slot]]
+
+    def layer_hooks(self, rows: Sequence[Row]) -> dict[int, Callable[[Array], None]]:
+        """For `Transformer.forward`: they write the hidden states of inner layers for the rows that want them."""
+        wanting = [row for row in rows if row.slot in self._requests and self._requests[row.slot].buffers.layers]
+        return {depth: partial(self._write_layer, wanting, depth) for depth in range(self._model.layers) if wanting}
 
     def _project(self, x: Array, rows: int, samples: Array | None = None) -> None:
         self._model.final_norm(x, out=self._normed[:rows], samples=samples)
@@ -90,9 +99,44 @@ class OutputProcessor:
                 self._model.final_norm(self._model.residual[row.tokens(start, end)], out=span.rows(start, end))
                 self._check(row.slot, span.rows(start, end))
 
+    def _write_layer(self, rows: Sequence[Row], depth: int, residual: Array) -> None:
+        """The residual stream after `depth` layers. After all of them it gets the final norm, as in transformers."""
+        for row in rows:
+            outputs = self._requests[row.slot]
+            if not (states := outputs.buffers.layers):
+                continue
+            start, end = max(row.position, outputs.written, states.start), min(row.end, states.end)
+            for index in (index for index, each in enumerate(states.depths) if each == depth and start < end):
+                x = residual[row.tokens(start, end)]
+                out = states.array[index, start - states.start : end - states.start]
+                if depth == self._model.layers:
+                    self._model.final_norm(x, out=out)
+                else:
+                    self._device.copy(x, out=out)
+                self._check(row.slot, out)
+
+    def _write_pooled(self, row: Row, outputs: _Outputs) -> None:
+        """The sum grows in the caller's array, a bufferful of last hidden states at a time."""
+        if not (pooled := outputs.buffers.pooled):
+            return
+        start, end, params, vectors = pooled
+        last = min(row.end, end)
+        for base in range(max(row.position, outputs.written, start), last, len(self._normed)):
+            limit = min(base + len(self._normed), last)
+            states, complete = self._normed[: limit - base], limit == end
+            self._model.final_norm(self._model.residual[row.tokens(base, limit)], out=states)
+            normalize = complete and params.normalize
+            self._model.pooling_ops.pool(
+                states, 1 / (end - start), add=base > start, normalize=normalize, out=vectors[0]
+            )
+            if complete:
+                if params.score:
+                    self._model.score_head(vectors)
+                self._check(row.slot, vectors[-1])
+
     def _write_other_logits(self, row: Row, outputs: _Outputs) -> None:
         """Logits and scores for the row's positions that sample no token."""
-        if not (bounds := outputs.ranges._replace(hidden=None).bounds):
+        if not (bounds := OutputRanges(logits=outputs.ranges.logits, scores=outputs.ranges.scores).bounds):
             return
         first, last = max(row.position, outputs.written, bounds[0]), min(row.end - row.samples, bounds[1])
         for base in range(first, last, len(self.logits)):

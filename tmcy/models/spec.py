@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tmcy.models.heads import LMHead
+from tmcy.checkpoint.fields import CheckpointError
+from tmcy.models.heads import LMHead, PoolingHead
 from tmcy.models.layers.attention import Attention
 from tmcy.models.layers.deltanet import DeltaNet
 from tmcy.models.layers.dense import Dense
@@ -82,10 +83,17 @@ class ModelSpec:
 
     embedding: Embedding
     layers: tuple[LayerSpec, ...]
-    head: LMHead
+    head: LMHead | PoolingHead
     names: ModuleNames
     max_positions: int
     per_layer_embedding: PerLayerEmbedding | None = None
+
+    @property
+    def lm_head(self) -> LMHead:
+        """The head, for a use that needs logits."""
+        if not isinstance(self.head, LMHead):
+            raise CheckpointError("a model without an LM head cannot take part in speculation")
+        return self.head
 
     @property
     def ropes(self) -> frozenset[RopeConfig]:

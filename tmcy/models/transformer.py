@@ -10,11 +10,12 @@ from tmcy.backend.collectives import Collectives
 from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
-from tmcy.backend.model_ops import Normed
+from tmcy.backend.model_ops import ModelOps, Normed
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.cache_spec import LayerCache, PagedCacheSpec, RecurrentCacheSpec
+from tmcy.models.heads import LMHeadBlock, PoolingHeadBlock
 from tmcy.models.step import Buffers, Step
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -37,6 +38,7 @@ class Transformer:
         cache_specs: one for each layer that caches, in the order of `bind_caches`.
         vocab, padded_vocab: the ids, and the columns of a row of logits.
         collectives: None unless the model is split over ranks.
+        ops: the model's own. `embed` and `forward` take others for a step with adapters.
     """
 
     def __init__(
@@ -53,16 +55,19 @@ class Transformer:
         collectives: Collectives | None = None,
     ) -> None:
         config, decoder, declared = weights.config, weights.decoder, weights.decoder.declared
-        dtype, own_ids = device.storage_dtype(config.shape.dtype), decoder.head.own_ids
-        self._decoder, self._device = decoder, device
+        dtype = device.storage_dtype(config.shape.dtype)
+        lm_head = decoder.head if isinstance(decoder.head, LMHeadBlock) else None
+        own_ids = lm_head.own_ids if lm_head else len(decoder.embedding.table)
+        self._decoder, self._device, self.layers = decoder, device, config.layers
         self.vocab, self.padded_vocab = config.shape.vocab, round_up(own_ids, WIDTH_UNIT) * declared.ranks
         if data_group and data_group.n_ranks > 1:
             collectives = device.collectives(data_group, arena, gather_shape=(max_logits, self.padded_vocab))
         self.collectives = collectives
         self._own_logits = arena.empty((max_logits, own_ids), np.float32) if collectives else None
 
-        ids = max(self.vocab, decoder.head.spec.target_vocab)  # a drafter meets all of its target's
+        ids = max(self.vocab, lm_head.spec.target_vocab if lm_head else 0)  # a drafter meets all of its target's
         self.ops = device.model_ops(declared.gemm_shapes(config.layers, ids), arena, max_tokens=max_tokens)
+        self.pooling_ops = device.pooling_ops(config.shape.dtype)
         self._attention_ops = [
             device.attention_ops(shape, arena, max_rows=max_batch_size, max_query_tokens=max_query_tokens)
             for shape in declared.attention_shapes
@@ -105,7 +110,11 @@ class Transformer:
         self._caches = caches
 
     def embed(
-        self, plan: StepPlan, history: Array, input_embeddings: Sequence[tuple[slice, Array | None]] = ()
+        self,
+        plan: StepPlan,
+        history: Array,
+        input_embeddings: Sequence[tuple[slice, Array | None]] = (),
+        ops: ModelOps | None = None,
     ) -> Array:
         """The residual stream at the start of a step: each token's id is looked up in its slot's history.
 
@@ -118,7 +127,7 @@ class Transformer:
             self.ops, self._device, self.collectives, plan, history, input_embeddings, out=x
         )
         if per_layer := self._decoder.per_layer_embedding:
-            per_layer.forward(self.ops, self.collectives, plan, history, x, Buffers(self._memory, len(x)))
+            per_layer.forward(ops or self.ops, self.collectives, plan, history, x, Buffers(self._memory, len(x)))
         return x
 
     def forward(
@@ -126,33 +135,36 @@ class Transformer:
         residual: Array,
         plans: Sequence[StepPlan],
         *,
-        layer_hooks: Mapping[int, Callable[[Array], None]] | None = None,
+        ops: ModelOps | None = None,
+        layer_hooks: Sequence[Mapping[int, Callable[[Array], None]]] = (),
         first_input: Array | None = None,
     ) -> None:
         """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group.
 
         Args:
-            layer_hooks: by layer, what to call with the stream that enters it. One past the last gets the result.
+            layer_hooks: tables, by layer, of what to call with the stream that enters it. One past the last
+                layer gets the result.
             first_input: what the first mixer reads, if not the stream.
         """
-        step, (first, *norms), hooks = self.begin_step(residual, plans), self._norms, layer_hooks or {}
-        x = first_input if first_input is not None else Normed(residual, first) if first else residual
-        for index, (branch, norm) in enumerate(zip(self._decoder.branches, norms, strict=True)):
-            if index % 2 == 0 and index // 2 in hooks:
-                hooks[index // 2](residual)
-            x = branch.forward(x, step, norm)
-        if len(norms) // 2 in hooks:
-            hooks[len(norms) // 2](residual)
+        step, norms = self.begin_step(residual, plans, ops), iter(self._norms)
+        x = Normed(residual, first) if (first := next(norms)) else residual
+        x = x if first_input is None else first_input
+        for index, layer in enumerate([*self._decoder.layers, []]):
+            for hooks in layer_hooks:
+                if index in hooks:
+                    hooks[index](residual)
+            for branch in layer:
+                x = branch.forward(x, step, next(norms))
 
-    def begin_step(self, residual: Array, plans: Sequence[StepPlan]) -> Step:
+    def begin_step(self, residual: Array, plans: Sequence[StepPlan], ops: ModelOps | None = None) -> Step:
         """Compute the rotary angles, and gather what the blocks need."""
         rotary = []
-        for ops, rope, table in self._ropes:
+        for attention, rope, table in self._ropes:
             rotary.append(table[: len(residual)])
-            ops.rotary(plans[0], rope, out=rotary[-1])
+            attention.rotary(plans[0], rope, out=rotary[-1])
         buffers = Buffers(self._memory, len(residual))
         return Step(
-            self.ops,
+            ops or self.ops,
             self._attention_ops,
             self.collectives,
             self._caches,
@@ -170,4 +182,9 @@ class Transformer:
     def lm_head(self, hidden: Array, *, out: Array) -> None:
         """All the logits of last hidden states, on every rank. `out` is float32 [rows, padded_vocab]."""
         own = None if self._own_logits is None else self._own_logits[: len(hidden)]
-        self._decoder.head.forward(self.ops, self.collectives, hidden, own=own, out=out)
+        self._decoder.lm_head.forward(self.ops, self.collectives, hidden, own=own, out=out)
+
+    def score_head(self, vectors: Sequence[Array]) -> None:
+        """See `PoolingHeadBlock.forward`. It needs no other rank."""
+        assert isinstance(self._decoder.head, PoolingHeadBlock)
+        self._decoder.head.forward(self.pooling_ops, vectors)

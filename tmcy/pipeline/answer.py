@@ -50,7 +50,11 @@ class Answer:
             job.session.cancellers.add(self.cancel)
         streams = self._stream or self._strings is not None
         self._output = self._request.forward(
-            job.input_ids, job.config, stream_output=streams, callback=partial(notify, self)
+            job.input_ids,
+            job.config,
+            stream_output=streams,
+            callback=partial(notify, self),
+            adapter_name=job.adapter_name,
         )
         notify(self)  # the callback may have come before there was an output to read
 
@@ -62,7 +66,7 @@ class Answer:
     def is_slow_to_read(self) -> bool:
         """Whether `read` would build the logprobs of a whole prompt or a whole answer."""
         asked, output = self._job.config, self._output
-        scores_in_bulk = asked.prompt_logprobs is not None or (asked.logprobs is not None and not self._stream)
+        scores_in_bulk = asked.prompt_alternatives is not None or (asked.logprobs is not None and not self._stream)
         return scores_in_bulk and output is not None and output.done
 
     def read(self) -> Response | None:
@@ -149,10 +153,15 @@ class Answer:
         for name in ("logits", "last_hidden_state"):
             if (rows := output.tensors.get(name)) is not None:
                 setattr(last, name, rows[: len(rows) - surplus])
-        if job.asked.prompt_logprobs is not None:
+        if (states := output.tensors.get("hidden_states")) is not None:
+            last.hidden_states = states[:, : states.shape[1] - surplus]
+        start = job.asked.logprob_start_len
+        if job.asked.prompt_alternatives is not None:
             last.prompt_logprobs = output.prompt_logprobs
+        if start >= 0 and job.asked.logprobs is not None and job.asked.max_new_tokens == 0:  # where LMDeploy has them
+            last.logprobs = last.prompt_logprobs
         if job.asked.return_ppl and last.finish_reason != "abort":
-            scores = zip(output.prompt_logprobs or (), job.input_ids[1:], strict=True)
+            scores = zip(output.prompt_logprobs or (), job.input_ids[max(0, start) + 1 :], strict=True)
             last.ppl = -statistics.fmean(score[token] for score, token in scores)
 
     def _leave_session(self) -> None:

@@ -10,17 +10,22 @@ from contextlib import ExitStack, aclosing, closing
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from tmcy.checkpoint import locate
+import numpy as np
+
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig, parse_engine_config
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.core.speculative_config import SpeculativeConfig
+from tmcy.engine.frontend.output import RequestOutput
+from tmcy.engine.worker.adapter_sources import locate_model
 from tmcy.pipeline.answer import Answer
 from tmcy.pipeline.batch import Batch
 from tmcy.pipeline.job import Job
 from tmcy.pipeline.job_maker import JobMaker
+from tmcy.pipeline.pooler import Pooler
+from tmcy.pipeline.pooling_task import PoolingTask
 from tmcy.pipeline.prompts import as_lists, is_one_prompt
 from tmcy.pipeline.response import Response
 from tmcy.pipeline.session import Session
@@ -34,6 +39,9 @@ logger = logging.getLogger(__name__)
 
 Configs = GenerationConfig | Iterable[GenerationConfig | None] | None
 """One config for every prompt, or one for each."""
+
+AdapterNames = str | Sequence[str | None] | None
+"""One adapter for every prompt, or one for each."""
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
@@ -53,6 +61,8 @@ def pipeline(
 ) -> Pipeline:
     """Loads a model, from a directory or the Hugging Face hub, with its tokenizer and chat template.
 
+    A PEFT adapter's directory brings its base model, and every prompt then has that adapter.
+
     Args:
         log_level: Sets the level of the "tmcy" logger. At "INFO" it records each prompt.
         max_log_len: How many characters of a prompt to record.
@@ -70,11 +80,11 @@ def pipeline(
     config = parse_engine_config(backend_config)
     if speculative_config is not None:
         config = replace(config, speculative_config=speculative_config)
-    weights = config.load_format != "random" and not config.empty_init
-    directory = locate(model_path, config.revision, config.download_dir, weights=weights, code=trust_remote_code)
+    directory, adapter = locate_model(model_path, config, code=trust_remote_code)
+    text_files = adapter if adapter and (adapter / "tokenizer_config.json").exists() else directory
     with ThreadPoolExecutor(1, "tokenizer") as pool, ExitStack() as on_failure:
-        loading = pool.submit(_load_text, directory, chat_template_config, trust_remote_code)
-        engine = on_failure.enter_context(TurboMind.from_pretrained(directory, config))
+        loading = pool.submit(_load_text, text_files, chat_template_config, trust_remote_code)
+        engine = on_failure.enter_context(TurboMind.from_pretrained(adapter or directory, config))
         pipe = Pipeline(engine, *loading.result(), max_log_len, tool_call_parser, reasoning_parser)
         on_failure.pop_all()
     return pipe
@@ -95,7 +105,7 @@ class Pipeline:
     be served gets a response with `finish_reason` "error", and the others go on.
 
     Keyword arguments that a method does not name go to the chat template: `tools`, `enable_thinking`.
-    `tool_choice` and `parallel_tool_calls` are as in OpenAI's API.
+    `tool_choice` and `parallel_tool_calls` are as in OpenAI's API. `adapter_name` picks a LoRA adapter.
     """
 
     def __init__(
@@ -112,6 +122,7 @@ class Pipeline:
         self.chat_template = chat_template
         self.chat_format = ChatFormat(chat_template, tokenizer, engine.eos_ids, tool_call_parser, reasoning_parser)
         self.job_maker = JobMaker(tokenizer, chat_template, engine.eos_ids, engine.session_len)
+        self.pooler = Pooler(engine, tokenizer, chat_template)
         self._process = os.getpid()
         self._max_log_len = max_log_len
 
@@ -120,7 +131,7 @@ class Pipeline:
         prompts: Any,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: None = None,
+        adapter_name: AdapterNames = None,
         use_tqdm: bool = False,
         **variables: Any,
     ) -> Any:
@@ -128,9 +139,8 @@ class Pipeline:
 
         `do_preprocess` wraps each string in the chat template, as a user's turn.
         """
-        _refuse_adapter(adapter_name)
         prompts = as_lists(prompts)
-        jobs = self._jobs(prompts, gen_config, do_preprocess, variables)
+        jobs = self._jobs(prompts, gen_config, do_preprocess, variables | {"adapter_name": adapter_name})
         with closing(self.batch(jobs, stream=False).responses()) as responses:
             return _in_order(_with_progress(responses, prompts, gen_config) if use_tqdm else responses, prompts)
 
@@ -142,7 +152,7 @@ class Pipeline:
         sessions: Session | Sequence[Session] | Configs = None,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: None = None,
+        adapter_name: AdapterNames = None,
         stream_response: bool = True,
         **variables: Any,
     ) -> Generator[Response, None, None]:
@@ -152,11 +162,10 @@ class Pipeline:
         cancels those that are left. `sessions`, one for each prompt, serve only to `abort` it; a
         config may stand in their place.
         """
-        _refuse_adapter(adapter_name)
         listed: Any = [sessions] if isinstance(sessions, Session) else sessions
         if gen_config is None and not (isinstance(listed, Sequence) and listed and isinstance(listed[0], Session)):
             listed, gen_config = None, listed
-        jobs = self._jobs(prompts, gen_config, do_preprocess, variables, listed)
+        jobs = self._jobs(prompts, gen_config, do_preprocess, variables | {"adapter_name": adapter_name}, listed)
         return self.batch(jobs, stream_response).responses()
 
     async def async_infer(
@@ -190,33 +199,96 @@ class Pipeline:
         session: Session | None = None,
         gen_config: GenerationConfig | None = None,
         stream_response: bool = False,
-        adapter_name: None = None,
+        adapter_name: str | None = None,
         **variables: Any,
     ) -> Any:
         """Adds a turn to `session`, or to a new one. Returns the session or, with `stream_response`, the pieces.
 
         A turn that fails, or whose stream is left unfinished, does not enter the history.
         """
-        _refuse_adapter(adapter_name)
         if gen_config is not None and gen_config.n != 1:
             raise ValueError(f"a conversation takes one answer a turn, so n must be 1, not {gen_config.n}")
         session = Session() if session is None else session
-        pieces = self._turn(prompt, session, gen_config, stream_response, variables)
+        pieces = self._turn(prompt, session, gen_config, stream_response, variables | {"adapter_name": adapter_name})
         if stream_response:
             return pieces
         for _ in pieces:
             pass
         return session
 
-    def get_ppl(self, input_ids: Sequence[int] | Iterable[Sequence[int]]) -> list[float]:
+    def get_ppl(
+        self, input_ids: Sequence[int] | Iterable[Sequence[int]], adapter_name: AdapterNames = None
+    ) -> list[float]:
         """The mean cross-entropy, in nats, of each list of ids. The perplexity is its exponential."""
         scoring = GenerationConfig(max_new_tokens=0, return_ppl=True)
         input_ids = as_lists(input_ids)
-        responses = self.infer([input_ids] if is_one_prompt(input_ids) else input_ids, scoring, do_preprocess=False)
+        responses = self.infer([input_ids] if is_one_prompt(input_ids) else input_ids, scoring, False, adapter_name)
         for response in responses:
             if response.ppl is None:
                 raise ValueError(f"cannot score input {response.index}: {response.error_message or 'it was aborted'}")
         return [response.ppl for response in responses]
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        pooling: Literal["last", "mean"] | None = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        adapter_name: str | None = None,
+        use_tqdm: bool = False,
+    ) -> Any:
+        """float32 [inputs, width] on the device, for texts or lists of ids. One that is unfit raises ValueError.
+
+        The defaults come from sentence-transformers' files. Without those: the last token, normalised.
+
+        Args:
+            dimensions: Keep only that many, before normalising.
+            prompt, prompt_name: A text to put before each input, or its name among the checkpoint's prompts.
+            truncate: Cut an input that is too long, instead of refusing it.
+        """
+        task = self.pooler.embedding(
+            pooling=pooling,
+            normalize=normalize,
+            dimensions=dimensions,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            truncate=truncate,
+            adapter_name=adapter_name,
+        )
+        return task.stack(_finished(task, inputs, use_tqdm))
+
+    def classify(
+        self, inputs: Any, *, truncate: bool = False, adapter_name: str | None = None, use_tqdm: bool = False
+    ) -> np.ndarray:
+        """Each input's probability of each of `pooler.labels`, as a NumPy array. See `embed`."""
+        task = self.pooler.classification(truncate=truncate, adapter_name=adapter_name)
+        rows = [task.read(output) for output in _finished(task, inputs, use_tqdm)]
+        return np.array(rows, np.float32).reshape(-1, len(self.pooler.labels))
+
+    def get_reward_score(
+        self, input_ids: Any, *, truncate: bool = False, adapter_name: str | None = None, use_tqdm: bool = False
+    ) -> list[float]:
+        """The score head's output for each list of ids, text or conversation. See `embed`."""
+        task = self.pooler.reward(truncate=truncate, adapter_name=adapter_name)
+        return [task.read(output).item() for output in _finished(task, input_ids, use_tqdm)]
+
+    def rerank(
+        self,
+        query: str,
+        documents: Any,
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+        adapter_name: str | None = None,
+        use_tqdm: bool = False,
+    ) -> list[float]:
+        """How relevant each document is to the query, in the documents' order. See `embed`."""
+        task = self.pooler.ranking(query, instruction=instruction, truncate=truncate, adapter_name=adapter_name)
+        return [task.read(output).item() for output in _finished(task, documents, use_tqdm)]
 
     def jobs(
         self,
@@ -235,7 +307,7 @@ class Pipeline:
             job = self.job_maker.make(prompt, config, templated, variables, chat_format=self.chat_format, tool_use=use)
         except ValueError as error:
             return _refusals(index, config, error)
-        job.index, job.session = index, session
+        job.index, job.session, job.adapter_name = index, session, arguments.get("adapter_name")
         job.parses = job.plan is not None and not job.plan.syntax.is_plain
         return job.choices()
 
@@ -294,7 +366,8 @@ class Pipeline:
             raise TypeError(
                 f"gen_config must be a GenerationConfig, or one for each prompt, not {checks.show(configs)}"
             )
-        for name, values in (("configs", configs), ("sessions", sessions)):
+        adapters = names if isinstance(names := variables.get("adapter_name"), (list, tuple)) else None
+        for name, values in (("configs", configs), ("sessions", sessions), ("adapter names", adapters)):
             if isinstance(values, Sized) and isinstance(prompts, Sized) and len(values) != len(prompts):
                 raise ValueError(f"there are {len(prompts)} prompts and {len(values)} {name}")
         check_keywords(variables)
@@ -303,7 +376,10 @@ class Pipeline:
         def draw() -> Iterator[Job | Response]:
             for index, (prompt, config) in enumerate(each):
                 session = sessions[index] if sessions else None
-                yield from self.jobs(index, prompt, config or _DEFAULT_CONFIG, templated, variables, session)
+                if adapters is not None and index >= len(adapters):
+                    raise ValueError(f"there are more prompts than the {len(adapters)} adapter names")
+                arguments = variables if adapters is None else variables | {"adapter_name": adapters[index]}
+                yield from self.jobs(index, prompt, config or _DEFAULT_CONFIG, templated, arguments, session)
 
         return draw()
 
@@ -311,9 +387,19 @@ class Pipeline:
 _DEFAULT_CONFIG = GenerationConfig()
 
 
-def _refuse_adapter(adapter_name: object) -> None:
-    if adapter_name is not None:
-        raise ValueError("adapter_name is not implemented; merge the adapter into the checkpoint")
+def _finished(task: PoolingTask, inputs: Any, use_tqdm: bool) -> Iterator[RequestOutput]:
+    from tqdm import tqdm
+
+    inputs = as_lists(inputs)
+    inputs = [inputs] if is_one_prompt(inputs) else inputs
+    if not isinstance(inputs, Iterable):
+        raise TypeError(f"the inputs must be a text, a list of ids or an iterable of those, not {checks.show(inputs)}")
+    total = len(inputs) if isinstance(inputs, Sized) else None
+    with closing(task.outputs(inputs)) as outputs:
+        for index, output in enumerate(tqdm(outputs, total=total, unit="input") if use_tqdm else outputs):
+            if isinstance(output, ValueError):
+                raise type(output)(f"input {index}: {output}")
+            yield output
 
 
 def _refusals(index: int, config: GenerationConfig, error: ValueError) -> Iterator[Response]:

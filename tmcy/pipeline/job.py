@@ -40,6 +40,7 @@ class Job:
     index: int = 0
     choice: int = 0
     session: Session | None = None
+    adapter_name: str | None = None
 
     def choices(self) -> Iterator[Job]:
         """This job, once for each of its `n` answers."""

@@ -57,9 +57,9 @@ class JobMaker:
         changes = {"stop_token_ids": stop_ids, "response_format": grammar} | self._bans(asked, has_grammar)
         lowered = asked.snapshot(n=1, stop_words=None, bad_words=None, return_ppl=False, **changes)
         if asked.return_ppl:
-            if len(input_ids) < 2:
-                raise ValueError(f"scoring needs a prompt of at least 2 tokens, not {len(input_ids)}")
-            lowered.prompt_logprobs = asked.prompt_logprobs or 0
+            if len(input_ids) < (least := 2 + max(0, asked.logprob_start_len)):
+                raise ValueError(f"scoring needs a prompt of at least {least} tokens, not {len(input_ids)}")
+            lowered.prompt_logprobs = asked.prompt_alternatives or 0
         phrases = lowered.stop_phrases + [(token,) for token in self._eos_ids if not asked.ignore_eos]
         starts_turn = _is_conversation(prompt) and not variables.get("continue_final_message")
         drops_first_space = self._tokenizer.prefixes_space and starts_turn and not has_grammar

@@ -29,7 +29,7 @@ class Response:
         token_ids: Without the stop token, unless `include_stop_str_in_output`. When a stop string
             ends the answer, they run to the token that completed it.
         logprobs: For each of `token_ids`, a dict from id to log-probability.
-        prompt_logprobs: The same for each token of the prompt after the first.
+        prompt_logprobs: The same for each token of the prompt after the first, or after `logprob_start_len`.
         ppl: The prompt's mean cross-entropy, if `return_ppl`.
         index: The prompt's place in the input.
         choice: Which of the prompt's `n` answers this is.
@@ -65,6 +65,7 @@ class Response:
     content: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    hidden_states: Any = None
 
     def message(self) -> dict[str, Any]:
         """A whole answer as the assistant's message in OpenAI's form, to be added to its conversation."""

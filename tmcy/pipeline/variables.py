@@ -30,7 +30,7 @@ _MISPLACED = {
     ),
     **dict.fromkeys(("input_ids", "attention_mask"), "is not an argument; pass the ids or the encoding as the prompt"),
     **dict.fromkeys(
-        ("session", "sessions", "stream", "stream_response", "use_tqdm", "do_preprocess", "adapter_name"),
+        ("session", "sessions", "stream", "stream_response", "use_tqdm", "do_preprocess"),
         "is not an argument of this call",
     ),
 }
@@ -49,7 +49,7 @@ def split_arguments(
 
     A variable that the template does not read gets only a warning: programs pass `enable_thinking` to every model.
     """
-    variables = dict(given)
+    variables = {name: value for name, value in given.items() if name != "adapter_name"}
     variables = {**(variables.pop("chat_template_kwargs", None) or {}), **variables}
     choice, parallel = variables.pop("tool_choice", None), variables.pop("parallel_tool_calls", None)
     tools = variables.get("tools")

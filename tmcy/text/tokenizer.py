@@ -107,6 +107,11 @@ class Tokenizer:
         ids = self.pretrained.encode(text, add_special_tokens=special, verbose=False)
         return ids[1:] if special and not add_bos and ids[:1] == [self.bos_token_id] else ids
 
+    def encode_pair(self, first: str, second: str) -> list[int]:
+        """The ids of two texts, with whatever the tokenizer puts around and between those of a pair."""
+        _utf8_length(first + second)
+        return self.pretrained.encode(first, second, verbose=False)
+
     def check_fits(self, text: str, session_len: int) -> None:
         """Raises PromptTooLong for a text that is far too long, having tokenised little more than would fit.
 

@@ -22,13 +22,16 @@ from tmcy.backend.gpu.deltanet import CudaDeltaNetOps
 from tmcy.backend.gpu.draft_ops import CudaDraftOps
 from tmcy.backend.gpu.latent_attention import CudaLatentOps
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.lora import CudaLoraOps
 from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.nccl import NcclCollectives
+from tmcy.backend.gpu.pooling import CudaPoolingOps
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
 from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
+from tmcy.backend.lora import LoraShapes
 from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.runtime.cuda_driver import CudaDriver
@@ -169,6 +172,12 @@ class CudaDevice:
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
         return CudaModelOps(self.launcher, shapes, arena, max_tokens)
+
+    def lora_ops(self, shapes: LoraShapes, arena: Arena) -> CudaLoraOps:
+        return CudaLoraOps(self, self.launcher, shapes, arena)
+
+    def pooling_ops(self, dtype: DTypeLike) -> CudaPoolingOps:
+        return CudaPoolingOps(self.launcher, np.dtype(dtype))
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> Collectives:
         return NcclCollectives(self.launcher, group, arena, gather_shape)

@@ -10,6 +10,7 @@ from tmcy.backend.gpu.cublaslt import CublasLt
 from tmcy.backend.gpu.gemm import Gemm, Mode, SplitNorm
 from tmcy.backend.gpu.kernel_format import UNIT, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.lora import LoraAddend
 from tmcy.backend.gpu.rowwise import Fp8Rows, Rowwise
 from tmcy.backend.gpu.tiling import GemmProblem
 from tmcy.backend.interface import Arena
@@ -81,7 +82,7 @@ class GemmDispatch:
                 found.add(variants.packing(self._dtype, format))
         return found
 
-    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None = None) -> Operand:
         rows = x.array if isinstance(x, (Normed, Gated)) else x
         tokens, format = len(rows), quantized.format_of(linear.weight)
         fp8_cores = self._fp8_cores and tokens > FP8_CORE_LIMIT and isinstance(format, Fp8)
@@ -91,12 +92,20 @@ class GemmDispatch:
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
                 x = Normed(x.array, x.norm)
-            if epilogue.post_norm or epilogue.stream_scale is not None or epilogue.scale != 1 and not own_gemm:
-                return self.add_residual(self.project(x, linear, Store(self.normed[:tokens])), epilogue)
+            if (
+                epilogue.post_norm
+                or epilogue.stream_scale is not None
+                or not own_gemm
+                and (epilogue.scale != 1 or addend)
+            ):
+                return self.add_residual(self.project(x, linear, Store(self.normed[:tokens]), addend), epilogue)
         if own_gemm:
-            return self._on_own_gemm(x, linear, epilogue)
+            return self._on_own_gemm(x, linear, epilogue, addend)
 
         out, add = epilogue.memory if isinstance(epilogue, Gate) else epilogue[0], isinstance(epilogue, AddResidual)
+        if addend:  # it goes there first, and the product is added to it
+            x, add = self._evaluate(x), True
+            addend.write(x, linear.weight.shape[0], out=out)
         (self._on_fp8_cores if fp8_cores else self._on_plain_weights)(x, linear, out, add)
         if isinstance(epilogue, Gate):
             return Gated(out, epilogue.activation)
@@ -123,20 +132,22 @@ class GemmDispatch:
         if width != weight.shape[1] or len(rows) != len(out) or out.shape[1] % 8:
             raise ValueError(f"cannot multiply {rows.shape} by {weight.shape} transposed into {out.shape}")
 
-    def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
+    def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None) -> Operand:
         ends = x.partial if isinstance(x, Normed) and isinstance(x.partial, SplitNorm) else None
-        rows = self._arrange(ends.scaled if ends else self._evaluate(x), linear)
+        rows = ends.scaled if ends else self._evaluate(x)
+        added = addend.write(rows, linear.weight.shape[0], ends=ends) if addend else None
+        rows = self._arrange(rows, linear)
         if isinstance(epilogue, Store):
             mode = Mode.STORE if epilogue.out.dtype == self._dtype else Mode.STORE_FLOAT
-            self.gemm(mode, rows, linear, epilogue.out, ends=ends)
+            self.gemm(mode, rows, linear, epilogue.out, addend=added, ends=ends)
             return epilogue.out
         if isinstance(epilogue, Gate):
             out = epilogue.memory.reshape(2 * len(rows), -1)[: len(rows)]
-            self.gemm(Mode.GATE, rows, linear, out, activation=epilogue.activation, ends=ends)
+            self.gemm(Mode.GATE, rows, linear, out, activation=epilogue.activation, addend=added, ends=ends)
             return out
         stream, norm = epilogue.stream, epilogue.norm
         begins = SplitNorm(norm, self.normed[: len(rows)], self._squares) if norm and not norm.offset else None
-        self.gemm(Mode.ADD, rows, linear, stream, begins=begins, scale=epilogue.scale)
+        self.gemm(Mode.ADD, rows, linear, stream, addend=added, begins=begins, scale=epilogue.scale)
         return Normed(stream, norm, begins) if norm else stream
 
     def _on_fp8_cores(self, x: Operand, linear: Linear, out: Array, add: bool) -> None:

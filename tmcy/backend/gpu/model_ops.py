@@ -9,6 +9,7 @@ from tmcy.backend.gpu.slabs import SLAB_WIDTH
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import (
+    Addend,
     AddResidual,
     Epilogue,
     ExpertWeights,
@@ -67,8 +68,8 @@ class CudaModelOps:
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
         self.dispatch.rowwise.scale(x, factor, cap)
 
-    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
-        return self.dispatch.project(x, linear, epilogue)
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend = None) -> Operand:
+        return self.dispatch.project(x, linear, epilogue, addend)
 
     def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         return self.dispatch.add_residual(y, epilogue)

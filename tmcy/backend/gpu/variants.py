@@ -28,6 +28,14 @@ def drafts(dtype: np.dtype) -> Variant:
     return _typed("drafts.cu", dtype)
 
 
+def lora(dtype: np.dtype) -> Variant:
+    return _typed("lora.cu", dtype)
+
+
+def pooling(dtype: np.dtype) -> Variant:
+    return _typed("pooling.cu", dtype)
+
+
 def experts(dtype: np.dtype, routing: Routing) -> Variant:
     choice = {"SIGMOID": routing.sigmoid, "GROUPS": routing.groups, "TOP_GROUPS": routing.top_groups}
     return _typed("experts.cu", dtype, EXPERTS=routing.experts, CHOSEN=routing.top_k, **choice)

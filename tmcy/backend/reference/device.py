@@ -17,14 +17,17 @@ from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.dlpack import host_array
 from tmcy.backend.interface import Arena, Extent, Handle
 from tmcy.backend.latent_attention import LatentShape
+from tmcy.backend.lora import LoraShapes
 from tmcy.backend.model_ops import GemmShapes
 from tmcy.backend.quantized import Quantized, Source, WeightFormat
 from tmcy.backend.reference import attention, latent_attention
 from tmcy.backend.reference.collectives import ReferenceCollectives
 from tmcy.backend.reference.deltanet import ReferenceDeltaNetOps
 from tmcy.backend.reference.draft_ops import ReferenceDraftOps
+from tmcy.backend.reference.lora import ReferenceLoraOps
 from tmcy.backend.reference.memory import Budget, HostArena, allocate, available_bytes, pages_of
 from tmcy.backend.reference.model import ReferenceModelOps
+from tmcy.backend.reference.pooling import ReferencePoolingOps
 from tmcy.backend.reference.quantization import dequantize
 from tmcy.backend.reference.sampling import ReferenceSamplingOps
 from tmcy.backend.reference.streams import Event, HostDriver, Stream
@@ -156,6 +159,12 @@ class ReferenceDevice:
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> ReferenceModelOps:
         return ReferenceModelOps(self.driver, shapes.vocab)
+
+    def lora_ops(self, shapes: LoraShapes, arena: Arena) -> ReferenceLoraOps:
+        return ReferenceLoraOps(self.driver, shapes, arena)
+
+    def pooling_ops(self, dtype: DTypeLike) -> ReferencePoolingOps:
+        return ReferencePoolingOps(self.driver)
 
     def collectives(self, group: Group, arena: Arena, *, gather_shape: tuple[int, int]) -> ReferenceCollectives:
         return ReferenceCollectives(self.driver, group)

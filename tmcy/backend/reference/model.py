@@ -9,6 +9,7 @@ import numpy as np
 from tmcy.backend.layouts import PADDING, Array, StepPlan
 from tmcy.backend.model_ops import (
     Activation,
+    Addend,
     AddResidual,
     Epilogue,
     ExpertWeights,
@@ -115,8 +116,8 @@ class ReferenceModelOps(Queueing):
         if cap:
             x[...] = np.float32(cap) * np.tanh(x / np.float32(cap))
 
-    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
-        self._project(x, linear, epilogue)
+    def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend = None) -> Operand:
+        self._project(x, linear, epilogue, addend)
         return self._result(epilogue)
 
     def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
@@ -136,8 +137,11 @@ class ReferenceModelOps(Queueing):
         return self._result(epilogue)
 
     @queued
-    def _project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> None:
-        self._finish(_apply(self._evaluate(x), linear), epilogue)
+    def _project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend) -> None:
+        y = _apply(inputs := self._evaluate(x), linear)
+        if addend:
+            addend(inputs, y)
+        self._finish(y, epilogue)
 
     @queued
     def _add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> None:

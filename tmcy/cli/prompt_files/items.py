@@ -25,7 +25,7 @@ PROMPT_KEYS = ("prompt", "messages")
 SETTING_KEYS = (*(name for name in FIELD_NAMES if name != "priority"), "top_logprobs")
 ARGUMENT_KEYS = (
     *("chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "reasoning_effort"),
-    *("continue_final_message", "add_generation_prompt"),
+    *("continue_final_message", "add_generation_prompt", "adapter_name"),
 )
 
 _ENDPOINTS = {"/chat/completions": "messages", "/completions": "prompt"}
@@ -42,7 +42,7 @@ class Item:
     Attributes:
         index: Counts prompts from 0.
         place: Where it is in the file, such as "line 3".
-        arguments: The keyword arguments of its call: tools, and variables for the chat template.
+        arguments: The keyword arguments of its call: tools, the adapter, and variables for the chat template.
         extras: The record's other keys, which come back with the answer.
         raw: The record asks for no chat template.
     """

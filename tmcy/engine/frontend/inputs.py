@@ -11,11 +11,12 @@ from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
 from tmcy.core import checks
 from tmcy.core.generation_config import GenerationConfig
-from tmcy.core.request import OutputBuffers
+from tmcy.core.pooling_params import PoolingParams
+from tmcy.core.request import LayerStates, OutputBuffers, Pooled
 from tmcy.core.span import Span
 from tmcy.core.token_ids import check_layout, check_range, host_ids
 from tmcy.engine.frontend.prompt import Prompt
-from tmcy.models.config import ModelShape
+from tmcy.models.config import ModelConfig
 
 
 class CallerArrays:
@@ -26,9 +27,9 @@ class CallerArrays:
     Bad input raises ValueError.
     """
 
-    def __init__(self, device: Device, shape: ModelShape) -> None:
+    def __init__(self, device: Device, model: ModelConfig) -> None:
         self._device = device
-        self._shape = shape
+        self._model, self._shape = model, model.shape
         self._used = False
         self._sources: list[object] = []  # another library's allocator knows nothing of our copies
         self._device_ids: Array | None = None
@@ -43,25 +44,37 @@ class CallerArrays:
             return Prompt.of(ids, device_ids)
         return Prompt.of(ids, device_ids, self._read_embeddings(embeddings, ranges, len(ids)))
 
-    def make_outputs(self, config: GenerationConfig, start: int, prompt_length: int, max_length: int) -> OutputBuffers:
+    def make_outputs(
+        self, config: GenerationConfig, pooling: PoolingParams | None, start: int, prompt_length: int, max_length: int
+    ) -> OutputBuffers:
         """Arrays for the outputs of a turn whose input is at positions [start, prompt_length)."""
-        if not config.output_logits and not config.output_last_hidden_state and config.prompt_logprobs is None:
-            return OutputBuffers()
-        shape = self._shape
+        shape, alternatives = self._shape, config.prompt_alternatives
+        hidden_dtype = self._device.storage_dtype(shape.dtype)
         end = max(prompt_length, max_length - 1)  # the last token sampled is never an input
 
         def rows(mode: str | None, width: int, dtype: np.dtype) -> Span | None:
             first = start if mode == "all" else prompt_length - 1
             return Span(first, self._empty((end - first, width), dtype)) if mode else None
 
-        scores = None
-        if config.prompt_logprobs is not None:
-            entries = 1 + min(config.prompt_logprobs, shape.vocab)
-            scores = Span(start, self._empty((prompt_length - start - 1, entries, 2), np.dtype(np.int32)))
+        scores = layers = None
+        if alternatives is not None:
+            first, entries = start + max(0, config.logprob_start_len), 1 + min(alternatives, shape.vocab)
+            if first >= prompt_length:
+                raise ValueError(
+                    f"logprob_start_len is {config.logprob_start_len}, but the input has {prompt_length - start} tokens"
+                )
+            scores = Span(first, self._empty((prompt_length - first - 1, entries, 2), np.dtype(np.int32)))
+        if config.output_hidden_states:
+            first, depths = start if config.output_hidden_states == "all" else prompt_length - 1, self._depths(config)
+            layers = LayerStates(
+                first, end, depths, self._empty((len(depths), end - first, shape.hidden), hidden_dtype)
+            )
         return OutputBuffers(
             logits=rows(config.output_logits, shape.vocab, np.dtype(np.float32)),
-            hidden=rows(config.output_last_hidden_state, shape.hidden, self._device.storage_dtype(shape.dtype)),
+            hidden=rows(config.output_last_hidden_state, shape.hidden, hidden_dtype),
             scores=scores,
+            layers=layers,
+            pooled=pooling and self._make_pooled(pooling, start, prompt_length),
         )
 
     def mark(self) -> bool:
@@ -81,6 +94,23 @@ class CallerArrays:
     def download_ids(self) -> np.ndarray | None:
         """After `wait`, the ids that came on the device, if any did."""
         return None if self._device_ids is None else self._device.to_host(self._device_ids)
+
+    def _depths(self, config: GenerationConfig) -> tuple[int, ...]:
+        depths = range(self._model.layers + 1)
+        for index in config.hidden_layers or ():
+            checks.integer("an index in hidden_layers", index, -len(depths), len(depths) - 1)
+        return tuple(depths[index] for index in config.hidden_layers or depths)
+
+    def _make_pooled(self, params: PoolingParams, start: int, end: int) -> Pooled:
+        hidden, score_layers = self._shape.hidden, self._model.score_layers
+        if params.score and not score_layers:
+            raise ValueError("this model has no score head")
+        if start + params.start >= end:
+            raise ValueError(f"pooling starts at token {params.start}, but the input has {end - start}")
+        widths = [checks.integer("dimensions", params.dimensions or hidden, 1, hidden)]
+        widths += [layer.outputs for layer in score_layers if params.score]
+        vectors = tuple(self._empty((width,), np.dtype(np.float32)) for width in widths)
+        return Pooled(end - 1 if params.method == "last" else start + params.start, end, params, vectors)
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         self._used = True

@@ -7,16 +7,18 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tmcy.backend.interface import Device
 from tmcy.core import checks
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.generation_config import GenerationConfig
+from tmcy.core.pooling_params import PoolingParams
 from tmcy.core.request import OutputBuffers, RequestSpec, RequestState
 from tmcy.core.sampling_params import pack_sampling_params
 from tmcy.core.session_param import SessionParam
 from tmcy.core.status import Refusal, Status
+from tmcy.engine.frontend.adapters import AdapterRegistry
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.frontend.inputs import CallerArrays
 from tmcy.engine.frontend.output import RequestOutput
@@ -30,6 +32,8 @@ from tmcy.runtime.progress import Progress
 
 logger = logging.getLogger(__name__)
 
+_POOLING_ALONE = GenerationConfig(max_new_tokens=0)
+
 
 class Replica(Protocol):
     """What the frontend needs of the engine that leads one copy of the model."""
@@ -40,6 +44,16 @@ class Replica(Protocol):
     def forget(self, salt: int) -> None: ...
 
     def catch_up(self) -> None: ...
+
+
+class Arguments(NamedTuple):
+    """Those of `ModelRequest.forward` that say what to compute, as the caller gave them."""
+
+    inputs: tuple[object, object, object]  # the ids, the embeddings and their ranges
+    config: GenerationConfig | None
+    session: SessionParam | None
+    adapter_name: str | None
+    pooling: PoolingParams | None
 
 
 class Intake:
@@ -57,6 +71,7 @@ class Intake:
         model: ModelConfig,
         grammars: Grammars,
         config: TurbomindEngineConfig,
+        adapters: AdapterRegistry,
     ) -> None:
         """`device` is the first rank's."""
         self.sessions = Sessions(
@@ -66,7 +81,7 @@ class Intake:
         self._devices = [replica.device for replica in replicas] or [device]
         self._gpus = list(config.devices or range(config.tp * len(replicas)))[:: config.tp]
         self._has_followers, self._session_len = config.tp > 1, config.session_len
-        self._process = os.getpid()
+        self._adapters, self._process = adapters, os.getpid()
         self._streams = []
         for each in self._devices:
             with each.activate():
@@ -75,26 +90,18 @@ class Intake:
         gateway.on_end = self._settle
 
     def submit(
-        self,
-        owner: object,
-        inputs: tuple[object, object, object],
-        config: GenerationConfig | None,
-        session: SessionParam | None,
-        *,
-        streaming: bool,
-        callback: Callable[[], object] | None,
+        self, owner: object, arguments: Arguments, *, streaming: bool, callback: Callable[[], object] | None
     ) -> RequestOutput:
-        """`inputs` are the ids, the embeddings and their ranges."""
         checks.same_process(self._process, "forward")
         request = RequestState(Progress(next(self._gateway.tickets)))
-        replica = self._route(session, inputs) if len(self._replicas) > 1 else 0
+        replica = self._route(arguments.session, arguments.inputs) if len(self._replicas) > 1 else 0
         submission = Submission(request, Mailbox(request), owner, callback, streaming, replica)
         output = RequestOutput(request, submission.mailbox, self._devices[replica], self._gateway.cancel)
         if streaming:
             request.progress.watch()
         try:
             self._gateway.check_open()
-            preparations = self._build(submission, inputs, config, session)
+            preparations = self._build(submission, arguments)
             self._gateway.submit(submission, ready=not preparations)
             if preparations:
                 self._continue(submission, preparations, None)
@@ -131,22 +138,22 @@ class Intake:
         near = [replica for replica, gpu in enumerate(self._gpus) if gpu in gpus]
         return min(near or range(len(self._replicas)), key=self._gateway.load)
 
-    def _build(
-        self,
-        submission: Submission,
-        inputs: tuple[object, object, object],
-        config: GenerationConfig | None,
-        session: SessionParam | None,
-    ) -> list[Future[Any]]:
+    def _build(self, submission: Submission, arguments: Arguments) -> list[Future[Any]]:
         """Fill in the request, and return the work that must still end before it can run."""
+        inputs, config, session, adapter_name, pooling = arguments
+        if not isinstance(pooling, PoolingParams | None):
+            raise ValueError(f"pooling must be a PoolingParams, not {checks.show(pooling)}")
         if not isinstance(config, GenerationConfig | None):
             raise ValueError(f"gen_config must be a GenerationConfig, not {checks.show(config)}")
         if not isinstance(session, SessionParam | None):
             raise ValueError(f"session must be a SessionParam, not {checks.show(session)}")
-        config = config.snapshot() if config else GenerationConfig()
+        config = config.snapshot() if config else _POOLING_ALONE if pooling else GenerationConfig()
+        self._check_head(config)
+        if adapter_name is not None:
+            submission.adapter = self._adapters.acquire(adapter_name)
         session = session and SessionParam(session.id, session.step, session.start, session.end)
         request, shape, engine = submission.request, self._model.shape, self._replicas[submission.replica]
-        arrays = CallerArrays(engine.device, shape)
+        arrays = CallerArrays(engine.device, self._model)
         turn = arrays.read_prompt(*inputs)
         submission.session_id, submission.priority = session.id if session else None, config.priority
         prompt, salt = self.sessions.begin(session, turn, request, submission.replica, config.cache_salt)
@@ -159,14 +166,16 @@ class Intake:
             eos_ids=self._model.eos_token_ids,
         )
         request.device_ids, request.embeddings = prompt.device_ids, prompt.embeddings
-        request.outputs = arrays.make_outputs(config, prompt.length - turn.length, prompt.length, sampling.max_length)
+        request.outputs = arrays.make_outputs(
+            config, pooling, prompt.length - turn.length, prompt.length, sampling.max_length
+        )
         request.set_spec(
             RequestSpec(
                 ticket=submission.ticket,
                 prompt_ids=prompt.ids,
                 cache_keys=prompt.keys,
                 sampling=sampling,
-                salt=salt._replace(variant=self._model.cache_variant(prompt.length)),
+                salt=salt._replace(variant=self._model.cache_variant(prompt.length), adapter=submission.adapter),
                 priority=config.priority,
                 embedding_ranges=tuple((span.start, span.end) for span in prompt.embeddings),
                 output_ranges=request.outputs.ranges,
@@ -203,6 +212,16 @@ class Intake:
     def _settle(self, submission: Submission) -> None:
         if submission.session_id is not None:
             self.sessions.settle(submission.session_id)
+        if submission.adapter:
+            self._adapters.release(submission.adapter)
+
+    def _check_head(self, config: GenerationConfig) -> None:
+        needs_logits = config.max_new_tokens != 0 or config.output_logits or config.prompt_alternatives is not None
+        if needs_logits and not self._model.has_lm_head:
+            raise ValueError(
+                "this model has no LM head, so it gives no tokens and no logits; use embed, classify, rerank or "
+                "get_reward_score, or ask for hidden states with max_new_tokens=0"
+            )
 
     def _check_length(self, engine: Replica, length: int, new: int, *, samples: bool) -> None:
         limit = engine.session_len

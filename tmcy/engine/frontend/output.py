@@ -94,7 +94,7 @@ class RequestOutput:
 
     @property
     def prompt_logprobs(self) -> list[dict[int, float]] | None:
-        """If asked for, a dict like those of `logprobs` for each of `input_ids[1:]`."""
+        """If asked for, a dict like those of `logprobs` for each id after the first, or after `logprob_start_len`."""
         span = self._request.outputs.scores
         if self._prompt_logprobs is None and span:
             entries = span.array[: max(0, self._progress.positions - span.start)]
@@ -107,10 +107,19 @@ class RequestOutput:
 
     @property
     def tensors(self) -> TensorMap:
-        """Those asked for of "logits" and "last_hidden_state": device arrays with a row for each position so far."""
+        """The device arrays that were asked for.
+
+        "logits" and "last_hidden_state" have a row for each position so far, and "hidden_states" has such rows
+        for each layer. "pooled" is there once the whole input has been computed.
+        """
         outputs, positions = self._request.outputs, self._progress.positions
         spans = {"logits": outputs.logits, "last_hidden_state": outputs.hidden}
-        return TensorMap({name: span.array[: max(0, positions - span.start)] for name, span in spans.items() if span})
+        tensors = {name: span.array[: max(0, positions - span.start)] for name, span in spans.items() if span}
+        if outputs.layers:
+            tensors["hidden_states"] = outputs.layers.array[:, : max(0, positions - outputs.layers.start)]
+        if outputs.pooled and positions >= outputs.pooled.end:
+            tensors["pooled"] = outputs.pooled.vectors[-1]
+        return TensorMap(tensors)
 
     def cancel(self) -> None:
         """End it soon with CANCEL, keeping what it has generated. Harmless once it has ended."""

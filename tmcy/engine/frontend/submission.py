@@ -66,6 +66,7 @@ class Submission:
     replica: int = 0
     priority: int = 0
     session_id: int | None = None
+    adapter: int = 0
     announced: State | None = None
 
     @property

@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from tmcy.checkpoint.fields import listing
 from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.status import Status
+from tmcy.engine.frontend.adapters import AdapterRegistry
 from tmcy.engine.frontend.gateway import Gateway
 from tmcy.engine.frontend.intake import Intake
 from tmcy.engine.frontend.metrics import ScheduleMetrics
+from tmcy.engine.frontend.preparer import Preparer
 from tmcy.engine.ranks.leader import Leader
 from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.engine import Engine
 from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.config import ModelConfig
+from tmcy.models.lora.peft import Factors
 
 
 class Node:
@@ -26,6 +30,9 @@ class Node:
 
     A node holds whole replicas, or a part of one. One with no leading rank is a *dummy*: it computes, and
     everything it does is decided by its leader's node. Lifecycle calls come from one thread at a time.
+
+    Args:
+        adapters: those to load first, so that the KV cache is sized for what they leave. Each node loads its own.
 
     Attributes:
         asleep: which of "weights" and "kv_cache" some rank may lack.
@@ -38,20 +45,30 @@ class Node:
         config: TurbomindEngineConfig,
         grammars: Grammars,
         ffi_ctx_factory: Callable[[], object] | None,
+        adapters: Mapping[str, Factors],
     ) -> None:
         self._ranks = ranks
         self._leading = [rank for rank in ranks if rank.position == 0]
         self._updating = False  # between the buckets of one update
         self.asleep: set[str] = set()
+        self._spans_nodes = len(ranks) < config.tp
+        self.adapters = AdapterRegistry(lambda adapter: self._dropper.submit(partial(self._drop_adapter, adapter)))
         self.gateway = Gateway(len(self._leading), ffi_ctx_factory)
         try:
+            for name, factors in adapters.items():
+                self._load_here(adapter := self.adapters.new_id(name), factors, factors)
+                self.adapters.publish(name, adapter)
             self._start_engines(grammars)
         except BaseException:
             self._close_engines()
             for rank in ranks:
                 rank.engine = None
+                with rank.device.activate():
+                    for adapter in range(1, len(adapters) + 1):
+                        rank.drop_adapter(adapter)
             raise
-        self.intake = Intake(self.gateway, self.leaders, ranks[0].device, model, grammars, config)
+        self._dropper = Preparer("tmcy-adapters")
+        self.intake = Intake(self.gateway, self.leaders, ranks[0].device, model, grammars, config, self.adapters)
         if not self._leading:
             reason = "this node has no queue: it computes for the node with its model's first rank"
             self.gateway.set_refusal(Status.NO_QUEUE, reason, final=True)
@@ -121,6 +138,23 @@ class Node:
         """The first rank reads the caller's arrays where they are, and the others from the host."""
         self._on_every_rank("write", host_bucket, first_arguments=(bucket,))
 
+    def load_adapter(self, name: str, factors: Factors, host_factors: Factors) -> None:
+        """Requests go on meanwhile, except that a rank on another node loads between two steps."""
+        self.check_alive()
+        adapter = self.adapters.new_id(name)
+        try:
+            if self._spans_nodes:
+                self._on_every_rank("load_adapter", adapter, host_factors)
+            else:
+                self._load_here(adapter, factors, host_factors)
+        except BaseException:
+            self._drop_adapter(adapter)
+            raise
+        self._drop_adapter(self.adapters.publish(name, adapter))
+
+    def unload_adapter(self, name: str) -> None:
+        self._drop_adapter(self.adapters.withdraw(name))
+
     def unfilled(self) -> list[str]:
         return list(dict.fromkeys(name for names in self._on_every_rank("unfilled") for name in names))
 
@@ -165,6 +199,7 @@ class Node:
             self._close_engines()
         finally:
             self.intake.close()
+            self._dropper.close(timeout=1.0)
 
     def _start_engines(self, grammars: Grammars) -> None:
         if len(self._ranks) == 1 or len(self._leading) == len(self._ranks):  # none waits for another here
@@ -184,6 +219,16 @@ class Node:
             for leader in self.leaders:
                 leader.stop()
             self.join()
+
+    def _load_here(self, adapter: int, factors: Factors, host_factors: Factors) -> None:
+        for rank in self._ranks:
+            with rank.device.activate():
+                rank.load_adapter(adapter, factors if rank is self._ranks[0] else host_factors)
+
+    def _drop_adapter(self, adapter: int) -> None:
+        """A follower drops it in turn, after it has seen every request that named it."""
+        if adapter and self.failure is None:  # a failed engine may have left kernels that read it
+            self._on_every_rank("drop_adapter", adapter)
 
     def _pause(self) -> None:
         for task in [leader.pause() for leader in self.leaders]:

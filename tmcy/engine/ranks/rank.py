@@ -16,9 +16,10 @@ from tmcy.engine.ranks.follower import Follower
 from tmcy.engine.ranks.leader import Leader
 from tmcy.engine.ranks.rank_engine import RankEngine
 from tmcy.engine.worker.executor import RankGroups
-from tmcy.engine.worker.limits import SLOW
+from tmcy.engine.worker.limits import SLOW, Limits, size_text
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
+from tmcy.models.lora.peft import Factors
 
 
 class Rank:
@@ -26,6 +27,7 @@ class Rank:
 
     `release`, `restore`, `write` and `unfilled` are the lifecycle calls that reach every rank: on a leader
     from the caller's thread, and on a follower through `call_for_leader`, wherever it runs. They need it idle.
+    `load_adapter` and `drop_adapter` reach every rank likewise, while it serves.
 
     Attributes:
         position: its number within its replica; 0 leads.
@@ -94,6 +96,23 @@ class Rank:
         assert self.store is not None
         return self.store.unfilled()
 
+    def load_adapter(self, adapter: int, factors: Factors) -> None:
+        assert self.store is not None
+        limits = Limits.of(self._config)
+        try:
+            self.store.weights.adapters.load(
+                adapter, factors, max_tokens=limits.max_tokens, slots=limits.max_batch_size
+            )
+        except MemoryError as error:
+            raise MemoryError(
+                f"{self.device.name} has {size_text(self.device.free_bytes())} free, too little for the adapter "
+                f"({error}); unload another, or start with a lower cache_max_entry_count"
+            ) from error
+
+    def drop_adapter(self, adapter: int) -> None:
+        assert self.store is not None
+        self.store.weights.adapters.drop(adapter)
+
     def call_for_leader(self, name: str, arguments: tuple) -> tuple[str | None, Any]:
         """(None, the result), or an exception's type and text. A call that fails can be repeated."""
         try:
@@ -104,7 +123,7 @@ class Rank:
     def memory_usage(self) -> dict[str, int]:
         store, engine = self.store, self.engine if self.cache_resident else None
         return {
-            "weights": store.arena.nbytes if store and store.resident else 0,
+            "weights": store.nbytes if store and store.resident else 0,
             "workspace": engine.workspace.nbytes if engine else 0,
             "kv_cache": engine.cache.nbytes if engine else 0,
         }

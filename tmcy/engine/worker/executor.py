@@ -24,6 +24,7 @@ from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
 from tmcy.generation.keys import FAILED_SLOTS, FEATURES, HAS_OTHER_ROWS, LATE_SLOTS, Features
 from tmcy.models.language_model import LanguageModel
+from tmcy.models.lora.selector import HAS_ADAPTERS
 from tmcy.models.output_processor import OVERFLOWED_SLOTS
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.planner import Planner
@@ -136,6 +137,7 @@ class ModelExecutor:
         env[PLANS] = [StepPlan(**arrays, blocks=table, max_query_tokens=shape["query_tokens"]) for table in tables]
         env[FEATURES] = Features(descriptor["processed"], descriptor["logprobs"], descriptor["guided"])
         env[DRAFTS] = descriptor["drafts"]
+        env[HAS_ADAPTERS] = descriptor["adapters"]
         self.model.run_stages(descriptor["stages"], phase, env)
 
     def constrain(self, phase: int, rows: Sequence[Record], step_rows: int) -> tuple[list[int], list[int]]:

@@ -79,6 +79,11 @@ class WeightStore:
             self.close()
             raise
 
+    @property
+    def nbytes(self) -> int:
+        """What the weights and their adapters take when they are resident."""
+        return self.arena.nbytes + self.weights.adapters.nbytes
+
     def unfilled(self) -> list[str]:
         return list(dict.fromkeys([*self.weights.unfilled(), *sorted(self._torn)]))
 
@@ -117,6 +122,7 @@ class WeightStore:
     def release(self, *, keep: bool) -> None:
         self._finish()
         self.arena.release(keep=keep)
+        self.weights.adapters.release()
         self.resident = False
         if not keep:
             self.weights.discard()
@@ -128,10 +134,12 @@ class WeightStore:
 
     def restore(self) -> None:
         try:
+            self.weights.adapters.restore()
             self.arena.restore()
         except MemoryError as error:
+            self.weights.adapters.release()
             raise MemoryError(
-                f"the weights need {size_text(self.arena.nbytes)} to wake, and {self._device.name} has "
+                f"the weights need {size_text(self.nbytes)} to wake, and {self._device.name} has "
                 f"{size_text(self._device.free_bytes())} free; free some memory and call wake_up again"
             ) from error
         self.resident = True
@@ -151,6 +159,8 @@ class WeightStore:
             self._finish()
         finally:
             self.arena.close()
+            if hasattr(self, "weights"):
+                self.weights.adapters.close()
 
     def _allocate(self, model: ModelConfig, rank: int, ranks: int) -> ModelWeights:
         device = self._device

@@ -44,9 +44,9 @@ def draft_policy(config: SpeculativeConfig, target: Target, drafter: ModelWeight
 def _pass_seconds(weights: ModelWeights, tokens: np.ndarray) -> np.ndarray:
     """One rank's time for its weights: reading those that any token meets, and multiplying, which partly overlap."""
     decoder, layers = weights.decoder, weights.config.layers
-    declared, head = decoder.declared, decoder.head.own_ids * weights.config.shape.hidden
-    table = 0 if decoder.embedding.table is None or decoder.head.spec.tied else decoder.embedding.table.size
-    plain = sum(math.prod(array.shape) for array in declared.plain) - table + head * decoder.head.spec.borrowed
+    declared, head = decoder.declared, decoder.lm_head.own_ids * weights.config.shape.hidden
+    table = 0 if decoder.embedding.table is None or decoder.lm_head.spec.tied else decoder.embedding.table.size
+    plain = sum(math.prod(array.shape) for array in declared.plain) - table + head * decoder.lm_head.spec.borrowed
     count = plain + sum(math.prod(matrix.shape) for matrix in declared.packed)
     nbytes = 2 * plain + sum(
         math.prod(matrix.shape) * (1 if isinstance(matrix.format, Fp8) else 0.5) for matrix in declared.packed

@@ -53,5 +53,5 @@ def read_draft_model(directory: Path, target: ModelConfig, target_directory: Pat
             raise CheckpointError(f"{files[0]} has other tokens than the target's tokenizer")
     if own == wanted:
         return config
-    head = replace(config.spec.head, target_ids=tuple(range(own)), target_vocab=wanted)
+    head = replace(config.spec.lm_head, target_ids=tuple(range(own)), target_vocab=wanted)
     return replace(config, spec=replace(config.spec, head=head))

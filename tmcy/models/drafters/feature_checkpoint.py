@@ -83,7 +83,7 @@ class FeatureCheckpoint(Fields):
         """Its own, which may know only some of the target's ids; or without one, the target's."""
         vocab = self._target.shape.vocab
         own_vocab = self.count("draft_vocab_size", vocab, maximum=vocab)
-        head = replace(spec.head, tied=False, vocab=own_vocab)
+        head = replace(spec.lm_head, tied=False, vocab=own_vocab)
         if own_vocab < vocab:
             return replace(head, target_ids=self._target_ids(own_vocab, vocab), target_vocab=vocab)
         fits = spec.embedding.hidden == self._target.shape.hidden

@@ -30,7 +30,7 @@ class DraftPasses:
     """
 
     def __init__(self, weights: ModelWeights, target: Target, drafts: int = 1) -> None:
-        slots, arena, head = len(target.state.history), target.arena, weights.decoder.head
+        slots, arena, head = len(target.state.history), target.arena, weights.decoder.lm_head
         self.max_rows = min(slots, target.max_samples // 2)
         samples = min(slots * drafts, target.max_samples * drafts // (drafts + 1))
         self.model = Transformer(

@@ -25,6 +25,7 @@ from tmcy.models.families import (
     smollm3,
 )
 from tmcy.models.families.family import Family
+from tmcy.models.families.poolers import architecture_of, is_pooler_of
 
 FAMILIES = (
     llama.llama,
@@ -64,15 +65,16 @@ FAMILIES = (
 
 def find_family(config: Fields) -> Family:
     """The family that `architectures` names. `model_type` decides if that is absent, or names a trainer's wrapper."""
-    names, model_type = config.get("architectures"), config.get("model_type")
-    name = names[0] if names and isinstance(names, list) else names
+    name, model_type = architecture_of(config), config.get("model_type")
     if not name and not model_type:
         raise config.error("architectures and model_type are both missing")
     for family in FAMILIES:
-        if str(name).lower() == family.architecture.lower():
+        if name.lower() == family.architecture.lower():
             return family
     for family in FAMILIES:
-        if model_type == family.model_type and (not name or _wraps(str(name), family, config)):
+        if model_type == family.model_type and (not name or _wraps(name, family, config)):
+            return family
+        if model_type in (family.model_type, None) and is_pooler_of(family, name, config):
             return family
     supported = ", ".join(family.architecture for family in FAMILIES)
     raise config.error(f"the architecture {str(name or model_type)[:100]} is not supported; these are: {supported}")

@@ -53,6 +53,7 @@ class Experts:
             [Part(f"{parent}.{name}", (n, hidden.size), Share.whole(n), hidden) for name, n in rows.items()],
             bias=self.router_bias,
             quantize=False,
+            adaptable=False,
         )
         bias, scales = (
             weights.vector(f"{parent}.{name}", count, mean=mean, float32=True) if name else None

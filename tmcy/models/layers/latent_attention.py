@@ -61,15 +61,15 @@ class LatentAttention:
             part = Part(f"{parent}.{name}", (outputs, hidden), Share.whole(outputs), weights.hidden)
             return weights.linear([part], bias=self.bias)
 
-        def by_head(name: str, size: int, inputs: int) -> Linear:
+        def by_head(name: str, size: int, inputs: int, adaptable: bool = True) -> Linear:
             part = Part(f"{parent}.{name}", (self.heads * size, inputs), own.times(size), Share.whole(inputs))
-            return weights.linear([part])
+            return weights.linear([part], adaptable=adaptable)
 
         def norm_weight(name: str, size: int) -> Array:
             return weights.vector(f"{parent}.{name}.weight", size, mean=1.0)
 
         rank, values = self.query_rank, own.times(self.value_dim)
-        up = by_head("kv_b_proj", self.key_dim + self.value_dim, self.latent_dim).weight
+        up = by_head("kv_b_proj", self.key_dim + self.value_dim, self.latent_dim, adaptable=False).weight
         output = Part(f"{parent}.o_proj", (hidden, self.heads * self.value_dim), weights.hidden, values)
         return LatentAttentionBlock(
             query_latent=(whole("q_a_proj", rank), Norm(norm_weight("q_a_layernorm", rank), self.eps))

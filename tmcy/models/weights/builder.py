@@ -51,6 +51,7 @@ class WeightBuilder:
         constants: float32 arrays that the config determines, each with its values.
         aliases: other names of a tensor, such as a tied head's.
         stacks: tensors that may stand in for those of all of a layer's experts.
+        sites: the parts of each projection that adapters can change.
         attention_shapes, deltanet_shapes, ropes, caches: what a `Step` must hold, in the order of the indices that
             blocks got.
     """
@@ -78,6 +79,7 @@ class WeightBuilder:
         self.caches: list[tuple[PagedShape | DeltaNetShape, int]] = []
         self.stacks: dict[str, Stack] = {}
         self.scratches: set[Scratch] = set()
+        self.sites: list[Sequence[Part]] = []
         self._rope_configs: list[RopeConfig] = []
         self._cache_indices: dict[str, int] = {}
         self._matrices: set[MatrixShape] = set()
@@ -125,18 +127,22 @@ class WeightBuilder:
         bias: bool = False,
         summed: bool = False,
         quantize: bool = True,
+        adaptable: bool = True,
         activation: Activation = Activation.SILU,
     ) -> Linear:
         """A projection whose matrix stacks the rows of `parts`.
 
         Args:
             summed: the ranks' results are added up, so only the first holds the bias.
+            adaptable: LoRA adapters may change it. That takes effect only through `ModelOps.project`.
             activation: that of its `Gate` epilogue, if it has one.
         """
         weight, shape = self._matrix(parts, quantize)
         self._matrices.add(shape._replace(activation=activation))
         self._active_weights += shape.outputs * shape.inputs
-        return Linear(weight, self._bias(parts, silent=summed and self.rank > 0) if bias else None)
+        site = len(self.sites) if adaptable else None
+        self.sites += [parts] * adaptable
+        return Linear(weight, self._bias(parts, silent=summed and self.rank > 0) if bias else None, site)
 
     def head(self, part: Part, tied: Array | None) -> Linear:
         """A projection outside the layers, with its own matrix or a table's. It is never quantised."""

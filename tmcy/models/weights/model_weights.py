@@ -14,6 +14,7 @@ from tmcy.checkpoint.packed import PackedWeights
 from tmcy.checkpoint.tensors import Piece
 from tmcy.models.config import ModelConfig
 from tmcy.models.decoder import Decoder
+from tmcy.models.lora.store import AdapterStore
 from tmcy.models.weights.builder import PlainArray
 from tmcy.models.weights.inventory import Inventory, NamedArrays
 
@@ -26,6 +27,7 @@ class ModelWeights:
 
     Attributes:
         decoder: the blocks that hold them.
+        adapters: the LoRA adapters over them, which have their own memory.
         named: for each 16-bit tensor, by its Hugging Face name, a view of the storage that the kernels
             read. Queries, keys and values are rows of one matrix, as are gate and up. A tied head is
             the embedding.
@@ -45,6 +47,7 @@ class ModelWeights:
         self.config, self._device = config, device
         self.decoder = Decoder.build(config, rank, ranks, (device, arena))
         declared = self.decoder.declared
+        self.adapters = AdapterStore(declared.sites, config.shape.dtype, device)
         self._inventory = Inventory(config, declared)
         self._packed = PackedWeights(declared.packed, device, config.shape.dtype, reordered=config.reordered)
         self.named: dict[str, Array] = {}
