@@ -24,6 +24,10 @@ GOOD_BODIES = {
     "/v1/encode": {"input": "a"},
     "/abort_request": {"session_id": 1},
     "/update_weights_from_disk": {"model_path": "."},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "."},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+    **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify"), {"input": "a"}),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), {"query": "a", "documents": ["b"]}),
 }
 OTHER_ROUTES = [
     *("/v1/models", "/v1/models/{name}", "/health", "/metrics", "/is_sleeping"),
@@ -72,7 +76,7 @@ def test_every_route_is_tried(small):
 @pytest.mark.parametrize("path", GOOD_BODIES)
 def test_no_generated_body_gets_a_500(small, path):
     statuses = sum((send_generated(small, path, mode, examples=25) for mode in schemathesis.GenerationMode), Counter())
-    assert statuses[400] and (statuses[200] or "weights" in path)
+    assert statuses[400] and (statuses[200] or any(need in path for need in ("weights", "lora", "classify", "rerank")))
 
 
 @pytest.mark.parametrize("path", OTHER_ROUTES)

@@ -84,7 +84,7 @@ def test_an_unreadable_body_is_explained(served, content, headers, status, compl
 
 
 def test_unknown_routes_and_methods_get_openais_shape_too(served):
-    assert error_of(served.http.get("/v1/embeddings"))[0] == 404
+    assert error_of(served.http.get("/v1/images"))[0] == 404
     assert error_of(served.http.get("/v1/completions"))[0] == 405
 
 

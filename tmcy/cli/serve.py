@@ -39,8 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-origins", nargs="+", default=(), metavar="ORIGIN", help="for browsers (default: none)")
     add_switch("allow_sleep", "/sleep at level 1, and /wakeup", "--enable-sleep", "--enable-sleep-mode")
     add_switch("allow_abort_all", "/abort_request to abort everybody's requests", "--enable-abort-handling")
-    add_switch("allow_training", "those, level-2 sleep, /reset_prefix_cache and /update_weights", "--enable-training")
-    parser.add_argument("--weights-dir", metavar="DIR", help="the only place that /update_weights_from_disk may read")
+    add_switch(
+        "allow_training", "those, level-2 sleep, /reset_prefix_cache, and new weights or adapters", "--enable-training"
+    )
+    parser.add_argument(
+        "--weights-dir", metavar="DIR", help="the only place that weights and adapters may be loaded from"
+    )
     parser.add_argument("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: by the chat template")
     parser.add_argument(
         "--reasoning-parser", choices=REASONING_PARSERS, help="put a chat's reasoning in reasoning_content"

@@ -19,6 +19,7 @@ from tmcy.serve.core.routing import JsonRoutes
 from tmcy.serve.core.service import Service
 from tmcy.serve.core.wire import Json, encode_json
 from tmcy.serve.openai import routes as openai
+from tmcy.serve.pooling import routes as pooling
 from tmcy.serve.responses import routes as responses
 from tmcy.serve.settings import ServerSettings
 from tmcy.serve.trainer import control, generate, tokens
@@ -32,6 +33,7 @@ def create_app(pipe: Pipeline, settings: ServerSettings) -> FastAPI:
     openai.add_routes(app, routes, service)
     responses.add_routes(routes, service)
     anthropic.add_routes(routes, service)
+    pooling.add_routes(routes, service)
     generate.add_routes(routes, service)
     tokens.add_routes(routes, service)
     control.add_routes(app, routes, service)

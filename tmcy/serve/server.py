@@ -92,7 +92,8 @@ def run(server: uvicorn.Server, listener: socket.socket) -> None:
     pipe = app.state.service.pipe
     log_summary(pipe.engine, app.state.service.chat_format)
     # The first grammar keeps the GIL while it reads the vocabulary, so let that be before there are streams to stall.
-    pipe([0], GenerationConfig(max_new_tokens=1, response_format={"type": "json_object"}))
+    if pipe.engine.model_config.has_lm_head:
+        pipe([0], GenerationConfig(max_new_tokens=1, response_format={"type": "json_object"}))
     gc.freeze()  # a full collection would walk every module and tokenizer table, and stall all the streams
     sys.setswitchinterval(0.001)  # a prefill needs the GIL, and would wait 5 ms for a busy event loop each time
     server.run([listener])

@@ -44,8 +44,8 @@ class ServerSettings:
         model_aliases: Other names that requests may give as `model`.
         max_logprobs: The most alternatives that a request may ask for beside each token.
         allow_abort_all: Let /abort_request abort everybody's requests.
-        allow_training: Allow both levels of sleep, `abort_all`, resetting the prefix cache and weight updates.
-        weights_dir: The only directory that a weight update may name files in.
+        allow_training: Allow both levels of sleep, `abort_all`, resetting the prefix cache, and new weights.
+        weights_dir: The only directory in which a request may name weights or an adapter.
         log_interval: Seconds between two lines of throughput and queue. 0 means none.
     """
 

@@ -13,10 +13,9 @@ PREFIX = "/v1/messages"
 def add_routes(routes: JsonRoutes, service: Service) -> None:
     @routes.post(PREFIX)
     def create_message(request: MessagesRequest) -> Reply:
-        service.check_model(request.model)
         return Reply(MessagesExchange(request, service))
 
     @routes.post(f"{PREFIX}/count_tokens")
     def count_message_tokens(request: CountRequest) -> Json:
-        service.check_model(request.model)
+        service.resolve_model(request.model)
         return {"input_tokens": len(service.encode(request.chat()))}

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tmcy.pipeline import Response
 from tmcy.pipeline.job import Job
-from tmcy.serve.core.exchange import Exchange
+from tmcy.serve.core.exchange import GenerationExchange
 from tmcy.serve.core.wire import Json
 from tmcy.text.parsing import CallArguments, CallStart, Content, Reasoning
 
@@ -40,7 +40,7 @@ class Block:
             return None
 
 
-class BlockExchange(Exchange):
+class BlockExchange(GenerationExchange):
     """An exchange of one answer. A protocol says which events start a stream, and open, extend and close a block.
 
     Attributes:

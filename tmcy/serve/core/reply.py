@@ -36,18 +36,14 @@ class Reply(HttpResponse):
         self._exchange = exchange
         self._service = service = exchange.service
         service.admission.check(exchange.prompts, exchange.n)
-        jobs = exchange.jobs()
-        for index, job in enumerate(jobs):
-            # OpenAI counts the stop token, and trainers and evaluation harnesses rely on its logprob being there.
-            job.index, job.keeps_stop_ids = index, True
-        self._batch = service.pipe.batch((each for job in jobs for each in job.choices()), exchange.in_pieces)
+        self._work = exchange.work()
         self._outbox: dict[tuple[int, int], Response] = {}  # by prompt and choice
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generating = asyncio.ensure_future(self._generate())
         generating.add_done_callback(lambda _: self._news.set())
-        write = self._write_events if self._exchange.request.stream else self._write_body
+        write = self._write_events if self._exchange.streams else self._write_body
         writing = asyncio.ensure_future(write(generating, scope, receive, send))
         departure = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         tasks = (generating, writing, departure)
@@ -63,8 +59,8 @@ class Reply(HttpResponse):
     async def _generate(self) -> None:
         exchange, service, outbox = self._exchange, self._service, self._outbox
         stopwatch = service.metrics.stopwatch(self._arrival, exchange.in_pieces)
-        turn = service.admission.turn(self._batch, exchange.prompts * exchange.n, exchange.request.session_id)
-        async with turn, aclosing(self._batch.async_responses()) as pieces:
+        turn = service.admission.turn(self._work, exchange.prompts * exchange.n, exchange.request.session_id)
+        async with turn, aclosing(self._work.async_responses()) as pieces:
             service.log.watch()
             async for piece in pieces:
                 key = piece.index, piece.choice

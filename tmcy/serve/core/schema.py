@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, StrictStr, model_validator
 from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from tmcy.core import checks
@@ -30,9 +30,19 @@ def _token_ids(ids: Any) -> list[int]:
 
 
 TokenIds = Annotated[list[int], PlainValidator(_token_ids, json_schema_input_type=Many[int])]
+Prompts = StrictStr | TokenIds | Many[StrictStr] | Many[TokenIds]
 Count = Annotated[int, Field(ge=0)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+
+
+def prompts_in(given: str | list[Any]) -> list[Any]:
+    """Each text or list of ids in a `Prompts`."""
+    return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+
+
+def ids_in(given: str | list[Any]) -> int:
+    return sum(len(prompt) for prompt in prompts_in(given) if isinstance(prompt, list))
 
 
 class Part(BaseModel):
@@ -70,7 +80,18 @@ class Body(Part):
         return 0
 
 
-class GenerationBody(Body):
+class EngineBody(Body):
+    """A request that runs on the engine."""
+
+    model: str | None = None
+    session_id: int | None = None  # only names the request, for /abort_request
+
+    @property
+    def streams(self) -> bool:
+        return False
+
+
+class GenerationBody(EngineBody):
     """The fields that every protocol's request for an answer may have. Most are `GenerationConfig`'s."""
 
     stream: bool | None = None
@@ -94,7 +115,10 @@ class GenerationBody(Body):
     logprobs_mode: Literal["raw", "processed"] | None = None
     priority: int | None = None
     cache_salt: str | None = None
-    session_id: int | None = None  # only names the request, for /abort_request
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.stream)
 
     def generation_config(self, defaults: Mapping[str, Any], **settings: Any) -> GenerationConfig:
         """`settings` go before the request's fields, and those before `defaults`. None is "not given"."""

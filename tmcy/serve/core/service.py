@@ -66,13 +66,24 @@ class Service:
         self.metrics = Metrics(pipe.engine)
         self.log = OperatorLog(self.metrics, self.admission, settings.log_interval)
         self.model_names = [settings.model_name, *settings.model_aliases]
+        for name in pipe.engine.adapter_names:
+            self.check_adapter_name(name)
         self._session_len = pipe.engine.session_len
         self.countable_tokens = max(MAX_COUNTED_TOKENS, 2 * self._session_len)
 
-    def check_model(self, name: str | None) -> None:
-        if name is not None and name not in self.model_names:
-            message = f"there is no model {checks.show(name)}; this server has {self.settings.model_name!r}"
+    def resolve_model(self, name: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the model itself. Any other name is a 404."""
+        if name is None or name in self.model_names:
+            return None
+        if name not in (adapters := self.pipe.engine.adapter_names):
+            known = ", ".join(map(repr, [self.settings.model_name, *adapters]))
+            message = f"there is no model {checks.show(name)}; this server has {known}"
             raise ApiError(404, message, "model_not_found", "model")
+        return name
+
+    def check_adapter_name(self, name: str) -> None:
+        if name in self.model_names and name != self.pipe.engine.default_adapter:
+            raise ValueError(f"an adapter cannot have the model's own name, {name!r}")
 
     def text_job(
         self, prompt: str | Sequence[int], config: GenerationConfig, add_special_tokens: bool | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Json = dict[str, Any]
@@ -15,6 +15,11 @@ DONE = "data: [DONE]\n\n"
 
 LEAST_LOGPROB = -9999.0
 """JSON has no -inf. This is what OpenAI sends."""
+
+
+def encode_with_list(head: Json, key: str, entries: Iterable[Json]) -> str:
+    """`head` with a long list added. Encoding keeps the GIL, so the entries are encoded one at a time."""
+    return f'{encode_json(head)[:-1]},"{key}":[{",".join(encode_json(entry) for entry in entries)}]}}'
 
 
 def data_event(data: Json) -> str:

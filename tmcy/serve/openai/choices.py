@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from tmcy.pipeline import Response
 from tmcy.pipeline.job import Job
-from tmcy.serve.core.exchange import Exchange
+from tmcy.serve.core.exchange import GenerationExchange
 from tmcy.serve.core.service import Service
-from tmcy.serve.core.wire import DONE, Json, encode_json, ranked
+from tmcy.serve.core.wire import DONE, Json, encode_json, encode_with_list, ranked
 from tmcy.serve.openai.schema import ChoicesRequest
 
 
-class ChoicesExchange(Exchange):
+class ChoicesExchange(GenerationExchange):
     id_prefix: str
     body_object: str
     chunk_object: str
@@ -36,10 +36,8 @@ class ChoicesExchange(Exchange):
         """A whole answer, as an entry of `choices`."""
 
     def body(self, finished: Sequence[Response]) -> str:
-        # Encoding keeps the GIL, so the choices are encoded one at a time.
-        choices = ",".join(encode_json(self.choice(whole)) for whole in finished)
         head = self._head | {"object": self.body_object, "usage": _usage(finished)} | self.body_extras(finished)
-        return f'{encode_json(head)[:-1]},"choices":[{choices}]}}'
+        return encode_with_list(head, "choices", map(self.choice, finished))
 
     def body_extras(self, finished: Sequence[Response]) -> Json:
         return {}

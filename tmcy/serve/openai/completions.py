@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tmcy.pipeline import Response
 from tmcy.pipeline.job import Job
+from tmcy.serve.core.schema import prompts_in
 from tmcy.serve.core.service import Service
 from tmcy.serve.core.wire import LEAST_LOGPROB, Json, encode_json, ranked
 from tmcy.serve.openai.choices import ChoicesExchange
@@ -36,7 +37,7 @@ class CompletionExchange(ChoicesExchange):
 
     def __init__(self, request: CompletionRequest, service: Service) -> None:
         super().__init__(request, service)
-        self._prompts = request.prompts
+        self._prompts = prompts_in(request.prompt)
         self.prompts = len(self._prompts)
         self._scores_echo = bool(request.echo) and request.logprobs is not None
         self.in_pieces &= not self._scores_echo  # those scores come last, and must be sent first

@@ -21,21 +21,23 @@ def add_routes(app: FastAPI, routes: JsonRoutes, service: Service) -> None:
         "max_model_len": service.pipe.engine.session_len,
     }
 
+    def card_of(name: str) -> Json:
+        return {"id": name, **card, "parent": None if name in service.model_names else service.settings.model_name}
+
     @app.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
+        names = dict.fromkeys([*service.model_names, *service.pipe.engine.adapter_names])
+        return {"object": "list", "data": [card_of(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
-        service.check_model(name)
-        return {"id": name, **card}
+        service.resolve_model(name)
+        return card_of(name)
 
     @routes.post("/v1/chat/completions")
     def create_chat_completion(request: ChatRequest) -> Reply:
-        service.check_model(request.model)
         return Reply(ChatExchange(request, service))
 
     @routes.post("/v1/completions")
     def create_completion(request: CompletionRequest) -> Reply:
-        service.check_model(request.model)
         return Reply(CompletionExchange(request, service))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, StrictStr
+from pydantic import ConfigDict, Field
 
 from tmcy.core.generation_config import GenerationConfig
-from tmcy.serve.core.schema import Count, GenerationBody, Many, Part, TemplateFields, TokenIds
+from tmcy.serve.core.schema import Count, GenerationBody, Many, Part, Prompts, TemplateFields, ids_in
 from tmcy.serve.core.service import Conversation
 from tmcy.serve.core.wire import Json
 
@@ -72,19 +72,14 @@ class ChoicesRequest(GenerationBody):
 
 
 class CompletionRequest(ChoicesRequest):
-    prompt: StrictStr | TokenIds | Many[StrictStr] | Many[TokenIds]
+    prompt: Prompts
     logprobs: Count | None = None
     echo: bool | None = None
     best_of: int | None = None
     suffix: Literal[""] | None = None
 
-    @property
-    def prompts(self) -> list[Any]:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_one else list(self.prompt)
-
     def count_ids(self) -> int:
-        return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, list))
+        return ids_in(self.prompt)
 
 
 class ChatMessage(Part):

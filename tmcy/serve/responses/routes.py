@@ -11,10 +11,9 @@ from tmcy.serve.responses.schema import InputRequest, ResponsesRequest
 def add_routes(routes: JsonRoutes, service: Service) -> None:
     @routes.post("/v1/responses")
     def create_response(request: ResponsesRequest) -> Reply:
-        service.check_model(request.model)
         return Reply(ResponsesExchange(request, service))
 
     @routes.post("/v1/responses/input_tokens")
     def count_input_tokens(request: InputRequest) -> Json:
-        service.check_model(request.model)
+        service.resolve_model(request.model)
         return {"object": "response.input_tokens", "input_tokens": len(service.encode(request.chat()))}

@@ -1,6 +1,6 @@
-"""The routes that change the engine for everybody: sleep, the prefix cache and the weights. Each needs a flag.
+"""The routes that change the engine for everybody: sleep, the prefix cache, weights and adapters.
 
-They block, so they run on threads, as FastAPI's plain functions do.
+Each needs a flag. They block, so they run on threads, as FastAPI's plain functions do.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from tempfile import NamedTemporaryFile
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Request
+from pydantic import Field
 
 from tmcy.checkpoint.files import DTYPES, stored_tensors
 from tmcy.core import checks
@@ -31,6 +32,16 @@ class DiskUpdateRequest(Body):
     finished: bool = True
 
 
+class LoadAdapterRequest(Body):
+    lora_name: Annotated[str, Field(min_length=1, max_length=256)]
+    lora_path: str
+    load_inplace: bool = False
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: str
+
+
 def add_routes(app: FastAPI, routes: JsonRoutes, service: Service) -> None:
     engine, settings = service.pipe.engine, service.settings
 
@@ -41,6 +52,12 @@ def add_routes(app: FastAPI, routes: JsonRoutes, service: Service) -> None:
     def check_training() -> None:
         if not settings.allow_training:
             raise ApiError(403, "start the server with --enable-training to allow this", "disabled")
+
+    def readable(name: str, param: str) -> Path:
+        check_training()
+        if settings.weights_dir is None:
+            raise ApiError(403, "start the server with --weights-dir to allow this", "disabled")
+        return _within(Path(settings.weights_dir).resolve(), name, param)
 
     @app.post("/sleep")
     def sleep(level: int = 1) -> Json:
@@ -87,11 +104,25 @@ def add_routes(app: FastAPI, routes: JsonRoutes, service: Service) -> None:
 
     @routes.post("/update_weights_from_disk")
     def update_weights_from_disk(request: DiskUpdateRequest) -> Json:
+        return _update(engine, readable(request.model_path, "model_path"), request.model_path, request.finished)
+
+    @routes.post("/v1/load_lora_adapter")
+    def load_lora_adapter(request: LoadAdapterRequest) -> Json:
+        path, name = readable(request.lora_path, "lora_path"), request.lora_name
+        service.check_adapter_name(name)
+        if name in engine.adapter_names and not request.load_inplace:
+            raise ApiError(400, f"the adapter {name!r} is already loaded; pass load_inplace to replace it")
+        with _as_refusals():
+            engine.load_adapter(name, path)
+        return {"adapters": engine.adapter_names}
+
+    @routes.post("/v1/unload_lora_adapter")
+    def unload_lora_adapter(request: UnloadAdapterRequest) -> Json:
         check_training()
-        if settings.weights_dir is None:
-            raise ApiError(403, "start the server with --weights-dir to allow this", "disabled")
-        path = _within(Path(settings.weights_dir).resolve(), request.model_path)
-        return _update(engine, path, request.model_path, request.finished)
+        service.resolve_model(request.lora_name)
+        with _as_refusals():
+            engine.unload_adapter(request.lora_name)
+        return {"adapters": engine.adapter_names}
 
 
 def _weight_bytes(engine: TurboMind) -> int:
@@ -116,17 +147,17 @@ def _update(engine: TurboMind, path: Path, shown: str, finished: bool) -> Json:
     return {"tensors": len(stored), "missing": missing, "weight_version": engine.weight_version}
 
 
-def _within(root: Path, name: str) -> Path:
+def _within(root: Path, name: str, param: str) -> Path:
     """The file or directory of that name under `root`, if neither it nor a link in it leads outside."""
     try:
         path = (root / name).resolve()
         if not all(each.resolve().is_relative_to(root) for each in chain([path], path.rglob("*"))):
-            raise ApiError(403, "model_path leads outside the directory that --weights-dir names", "disabled")
+            raise ApiError(403, f"{param} leads outside the directory that --weights-dir names", "disabled", param)
         if path.exists():
             return path
     except (OSError, RuntimeError):  # a name that is too long, or a loop of links
         pass
-    raise ApiError(404, "there is no such model_path in the directory that --weights-dir names", param="model_path")
+    raise ApiError(404, f"there is no such {param} in the directory that --weights-dir names", param=param)
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline import Response
 from tmcy.pipeline.job import Job
 from tmcy.serve.core.errors import ApiError
-from tmcy.serve.core.exchange import Exchange
+from tmcy.serve.core.exchange import GenerationExchange
 from tmcy.serve.core.reply import Reply
 from tmcy.serve.core.routing import JsonRoutes
-from tmcy.serve.core.schema import Body, Count, GenerationBody, TokenIds
+from tmcy.serve.core.schema import Body, Count, EngineBody, GenerationBody, TokenIds
 from tmcy.serve.core.service import Service
 from tmcy.serve.core.wire import LEAST_LOGPROB, Json, encode_json, ranked
 
@@ -29,7 +29,7 @@ class GenerateRequest(GenerationBody):
         return len(self.input_ids or ())
 
 
-class PplRequest(Body):
+class PplRequest(EngineBody):
     input: StrictStr | TokenIds
 
     def count_ids(self) -> int:
@@ -45,7 +45,7 @@ class AbortRequest(Body):
     abort_message: str | None = None
 
 
-class GenerateExchange(Exchange):
+class GenerateExchange(GenerationExchange):
     request: GenerateRequest
 
     def jobs(self) -> list[Job]:
@@ -61,6 +61,7 @@ class GenerateExchange(Exchange):
             response_format=request.response_format,
             logprobs=request.top_logprobs_num if request.return_logprob else None,
             prompt_logprobs=request.top_logprobs_num if scores_input else None,
+            logprob_start_len=request.logprob_start_len,
         )
         self._job = self.service.text_job(prompt, config)
         return [self._job]
@@ -74,7 +75,7 @@ class GenerateExchange(Exchange):
             **self._scores("output", piece.token_ids, piece.logprobs),
         }
         if piece.prompt_logprobs is not None:
-            meta |= self._scores("input", self._job.input_ids[start + 1 :], piece.prompt_logprobs[start:])
+            meta |= self._scores("input", self._job.input_ids[start + 1 :], piece.prompt_logprobs)
         if piece.finish_reason:
             meta |= {"cached_tokens": piece.cached_tokens, "weight_version": piece.weight_version}
         return encode_json({"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta})
@@ -90,13 +91,11 @@ class GenerateExchange(Exchange):
         return {f"{side}_token_logprobs": own, f"{side}_top_logprobs": top}
 
 
-class PplExchange(Exchange):
-    def __init__(self, request: PplRequest, service: Service) -> None:
-        super().__init__(GenerationBody(), service)
-        self._input = request.input
+class PplExchange(GenerationExchange):
+    request: PplRequest
 
     def jobs(self) -> list[Job]:
-        return [self.service.text_job(self._input, GenerationConfig(max_new_tokens=0, return_ppl=True))]
+        return [self.service.text_job(self.request.input, GenerationConfig(max_new_tokens=0, return_ppl=True))]
 
     def body(self, finished: Sequence[Response]) -> str:
         [scored] = finished

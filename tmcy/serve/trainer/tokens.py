@@ -36,7 +36,7 @@ def add_routes(routes: JsonRoutes, service: Service) -> None:
 
     @routes.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Json:
-        service.check_model(request.model)
+        service.resolve_model(request.model)
         if request.prompt is not None and request.messages is None:
             ids = service.encode(request.prompt, request.add_special_tokens)
         elif request.prompt is None and request.messages is not None:
@@ -49,7 +49,7 @@ def add_routes(routes: JsonRoutes, service: Service) -> None:
 
     @routes.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Json:
-        service.check_model(request.model)
+        service.resolve_model(request.model)
         vocab = pipe.engine.vocab_size
         for position, token in enumerate(request.tokens):
             if not 0 <= token < vocab:
