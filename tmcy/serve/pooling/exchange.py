@@ -15,7 +15,7 @@ from tmcy.core.status import Status
 from tmcy.engine.frontend.output import RequestOutput
 from tmcy.pipeline import Response
 from tmcy.pipeline.answer import ERROR_CODES
-from tmcy.pipeline.pooling import PoolingTask
+from tmcy.pipeline.pooling_task import PoolingTask
 from tmcy.serve.core.errors import ApiError
 from tmcy.serve.core.exchange import Exchange
 from tmcy.serve.core.service import Service
@@ -138,7 +138,7 @@ class RerankExchange(PoolingExchange):
     list_key = "results"
 
     def task(self, **options: Any) -> PoolingTask:
-        return self.pooler.ranking(self.request.query, self.request.instruction, **options)
+        return self.pooler.ranking(self.request.query, instruction=self.request.instruction, **options)
 
     def listed(self, finished: Sequence[Response]) -> Sequence[Response]:
         return sorted(finished, key=lambda each: -each.last_hidden_state.item())[: self.request.top_n or None]
