@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,12 @@ def fresh_prompts(job: Workload, vocab: int) -> list[list[int]]:
     return job.prompts(_rng, vocab)
 
 
-def token_runner(engine: TurboMind, **options: Any) -> Runner:
-    """Runs jobs through the token-id API, with `options` added to each request's config."""
+def token_runner(engine: TurboMind, adapters: Sequence[str | None] = (None,), **options: Any) -> Runner:
+    """Runs jobs through the token-id API, with `options` added to each request's config and `adapters` in turn."""
 
     def run(job: Workload, prompts: list[list[int]]) -> int:
-        requests = zip(prompts, job.configs(**options), strict=True)
-        outputs = [engine.create_request().forward(prompt, config) for prompt, config in requests]
+        requests = zip(prompts, job.configs(**options), cycle(adapters))
+        outputs = [engine.create_request().forward(ids, config, adapter_name=name) for ids, config, name in requests]
         for output in outputs:
             if output.wait() != Status.FINISH:
                 raise RuntimeError(f"a request ended with {output.status.name}: {output.error}")

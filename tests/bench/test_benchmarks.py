@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from bench import chart, drafting, features, host, perplexity, run, suite
+from bench import adapters, chart, drafting, features, host, perplexity, run, suite
 from bench.checkpoints import write_weights
 from bench.roofline import roofline
 from bench.tokenizer import write_tokenizer
@@ -83,6 +83,13 @@ def test_the_features_are_measured(options, tmp_path):
     measured = figures(tmp_path / "features-tiny.json")
     assert measured["schema"].keys() == {"free", *features.SCHEMAS}
     assert measured["cache"]["cached_tokens"] >= 128
+
+
+def test_adapters_and_embeddings_are_measured(options, tmp_path):
+    adapters.main([*options, "--runs=1", "--model=tiny", "--passages=3"])
+    measured = figures(tmp_path / "adapters-tiny.json")
+    assert measured["lora"].keys() == {"first_load", "load", "single", "batch32"}
+    assert measured["embed"]["tokens_per_second"] > 0
 
 
 def test_the_host_is_measured(options, tmp_path):
