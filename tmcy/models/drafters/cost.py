@@ -27,8 +27,8 @@ def draft_policy(config: SpeculativeConfig, target: Target, drafter: ModelWeight
         lookahead, draft_seconds = 0, 0.0 * drafts * sizes
     elif config.method in BLOCK_METHODS:
         lookahead, draft_seconds = 1 + target.max_drafts, (drafts > 0) * _pass_seconds(drafter, (1 + drafts) * sizes)
-        if isinstance(front := drafter.decoder.embedding, DFlashInputBlock) and front.markov:
-            draft_seconds += drafts * (_LAYER_SECONDS + 2 * front.markov.w2.weight.size / _BYTES_PER_SECOND)
+        if isinstance(front := drafter.decoder.embedding, DFlashInputBlock) and (markov := front.spec.markov):
+            draft_seconds += drafts * (_LAYER_SECONDS + 2 * markov.own_vocab * markov.rank / _BYTES_PER_SECOND)
     else:
         lookahead, draft_seconds = target.max_drafts, drafts * _pass_seconds(drafter, sizes)
     return DraftPolicy(

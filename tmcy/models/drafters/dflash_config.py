@@ -81,7 +81,7 @@ def _decoder(kind: str, fields: DecoderConfig, options: Fields) -> ModelSpec:
     for window in fields.windows(fields.window(), lambda layer: False):
         causal = bool(window) and not options.flag("sliding_window_non_causal")
         causal = options.flag("causal", options.flag("is_causal", causal))
-        mixer = ContextAttention(**vars(attention) | {"window": window, "bidirectional": not causal})
+        mixer = ContextAttention(**vars(replace(attention, window=window, bidirectional=not causal)))
         layers.append(LayerSpec(mixer, fields.dense(), fields.pre_norms()))
     spec = fields.model(layers, head={"cap": fields.logit_cap()})
     fields.changed({"is_causal": None}).refuse_unread_features()

@@ -30,7 +30,9 @@ def read_eagle3(directory: Path, target: ModelConfig, target_directory: Path) ->
     forms = (config.get(_LAYER_IDS), 0), (section.get(_LAYER_IDS), 1), (config.get("target_layer_ids"), 1)
     layer_ids, offset = next((form for form in forms if form[0]), ([2, target.layers // 2, target.layers - 3], 0))
     options = Fields(section | dict(config.values), config.origin)
-    front = Eagle3Input(**config.feature_input(spec, layer_ids, offset) | {key: options.flag(key) for key in _OPTIONS})
+    inputs = config.feature_input(spec, layer_ids, offset)
+    inputs.update((key, options.flag(key)) for key in _OPTIONS)
+    front = Eagle3Input(**inputs)
 
     first, *later = spec.layers
     assert isinstance(first.mixer, Attention)

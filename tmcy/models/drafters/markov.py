@@ -30,13 +30,14 @@ class MarkovHead:
         module, columns = "model.markov_head.markov_w", Share(0, self.rank, round_up(self.rank, WIDTH_UNIT))
         w1 = Part(f"{module}1", (self.vocab, self.rank), Share.whole(self.vocab), columns)
         w2 = Part(f"{module}2", (self.own_vocab, self.rank), Share.whole(self.own_vocab), columns)
-        return MarkovWeights(weights.table(w1, std=0.02), weights.head(w2, None))
+        return MarkovWeights(weights.table(w1, std=0.02), weights.head(w2, None), self)
 
 
 @dataclass(frozen=True)
 class MarkovWeights:
     w1: Array
     w2: Linear
+    spec: MarkovHead
 
 
 class MarkovBias:
@@ -45,7 +46,7 @@ class MarkovBias:
     def __init__(self, weights: MarkovWeights, ops: ModelOps, target: Target, max_rows: int) -> None:
         self._weights, self._ops, self._target = weights, ops, target
         self._previous = target.arena.empty((max_rows, weights.w1.shape[1]), weights.w1.dtype)
-        self._terms = target.arena.empty((max_rows, round_up(len(weights.w2.weight), WIDTH_UNIT)), np.float32)
+        self._terms = target.arena.empty((max_rows, round_up(weights.spec.own_vocab, WIDTH_UNIT)), np.float32)
 
     def add(self, samples: Array, *, logits: Array) -> None:
         """The id before each sample must be in its history."""
