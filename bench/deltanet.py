@@ -27,8 +27,9 @@ def plan_for(bench: Bench, rows: int, tokens: int) -> StepPlan:
     """Each sequence starts at position 64, and reads and writes the block of its own number."""
     chunks = ceil_div(tokens, BLOCK_TOKENS)
     blocks = [block for row in range(rows) for block in (row, *[-1] * (chunks - 1), row)]
-    work = [(row * tokens, BLOCK_TOKENS, row * (chunks + 1), tokens, row * chunks) for row in range(rows)]
-    items, (decoding, prefilling) = bench.integers(work, rows, 5), (rows, 0) if tokens == 1 else (0, rows)
+    sample = 0 if tokens == 1 else -1
+    work = [(row * tokens, BLOCK_TOKENS, row * (chunks + 1), tokens, row * chunks, sample) for row in range(rows)]
+    items, (decoding, prefilling) = bench.integers(work, rows, 6), (rows, 0) if tokens == 1 else (0, rows)
     return StepPlan(None, items[:decoding], items[:prefilling], bench.integers(blocks, -1), None, recurrent_work=items)
 
 

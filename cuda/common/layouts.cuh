@@ -26,7 +26,7 @@ struct PrefillWork {
 };
 
 struct RecurrentWork {
-    int token, position, table, count, first_chunk;
+    int token, position, table, count, first_chunk, sample;
 };
 
 struct Sample {

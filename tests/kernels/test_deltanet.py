@@ -24,9 +24,9 @@ def plan_of(rows):
         blocks, token = blocks + table, token + count
     work.sort(key=lambda item: item[3] == 1)
     for item in work:
-        item.append(chunks)
+        item += chunks, 0 if item[3] == 1 else -1
         chunks += -(-(item[1] % 64 + item[3]) // 64) if item[3] > 1 else 0
-    work = np.int32([*work, (0, 0, 0, 0, chunks)])
+    work = np.int32([*work, (0, 0, 0, 0, chunks, 0)])
     decoding, prefilling = (np.zeros((n, 1), np.int32) for n in (1, sum(count > 1 for _, count, _ in rows) + 1))
     return StepPlan(None, decoding, prefilling, np.int32(blocks), None, recurrent_work=work), token
 

@@ -56,9 +56,7 @@ def test_any_load_on_any_engine_samples_the_right_tokens_and_gives_everything_ba
     load, blocks, slots, budget, phases, hash_bits, groups, drafts
 ):
     sizes = {"blocks": blocks * len(groups), "slots": slots, "budget": budget, "phases": phases}
-    toy = Toy(
-        **sizes, hash_bits=hash_bits, groups=groups, drafts=0 if RECURRENT in groups else drafts, adaptive=slots % 2
-    )
+    toy = Toy(**sizes, hash_bits=hash_bits, groups=groups, drafts=drafts, adaptive=slots % 2)
     toy.is_right, toy.is_late = lambda position: position % 11 < 8, itertools.cycle([0, 0, 1, 1, 0, 0, 0]).__next__
     waiting, started, clock = sorted(load, key=lambda request: request["arrives"]), [], itertools.count()
 

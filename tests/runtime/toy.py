@@ -131,6 +131,7 @@ class Toy(Driver):
         self.is_late: Callable[[], bool] = lambda: False
         self._late: list[int] = []
         self._states: dict[int, int] = {}  # by token of the step
+        self._journals: list[tuple[Row, np.ndarray, list[int], int]] = []  # recurrent writes that wait for the samples
         self.loop = StepLoop(self.queue, self.signals, self.scheduler, self.planner, max_graphs=max_graphs)
 
     def submit(
@@ -211,6 +212,9 @@ class Toy(Driver):
         for row in rows if stages & Stage.VERIFY else ():
             if row.samples:
                 self._verify(row, self.sampled[descriptor["phase"]].device[row.sample :], descriptor["drafts"])
+        while stages & Stage.VERIFY and self._journals:
+            row, blocks, marks, start = self._journals.pop()
+            self._write_states(blocks, marks[: max(start + 1, len(self.in_slot[row.slot].history) - 1)], start)
         self._late = []
 
     def _forward(self, rows: list[Row], plan: dict, query_tokens: int) -> None:
@@ -233,21 +237,24 @@ class Toy(Driver):
             for number, (kind, table) in enumerate(zip(self.groups, plan["block_tables"], strict=True)):
                 marks = [absorb(state, number) for state in states[1:]]
                 if kind == RECURRENT:
-                    first = max(0, row.position - 1) // BLOCK_TOKENS
+                    first = max(0, start - 1) // BLOCK_TOKENS
                     blocks = np.concatenate([np.full(first, -1), table[state_tables[row.token] + first :]])
+                    assert start == 0 or before[blocks[first], 0] == marks[start - 1]
+                    if row.samples > 1:
+                        self._journals.append((row, blocks, marks, start))
+                    else:
+                        self._write_states(blocks, marks, start)
                 else:
-                    blocks = table[tables[row.token] :]
-                self._use_cache(kind, blocks, marks, start, before)
+                    self._use_cache(kind, table[tables[row.token] :], marks, start)
 
-    def _use_cache(self, kind: int, blocks: np.ndarray, marks: list[int], start: int, before: np.ndarray) -> None:
+    def _write_states(self, blocks: np.ndarray, marks: list[int], start: int) -> None:
+        assert blocks[(len(marks) - 1) // BLOCK_TOKENS] >= 0
+        for at in range(start, len(marks)):
+            if blocks[at // BLOCK_TOKENS] >= 0:
+                self.cells[blocks[at // BLOCK_TOKENS]] = marks[at]
+
+    def _use_cache(self, kind: int, blocks: np.ndarray, marks: list[int], start: int) -> None:
         """Check the cells that positions from `start` on read, and write theirs."""
-        if kind == RECURRENT:
-            assert start == 0 or before[blocks[(start - 1) // BLOCK_TOKENS], 0] == marks[start - 1]
-            assert blocks[(len(marks) - 1) // BLOCK_TOKENS] >= 0
-            for at in range(start, len(marks)):
-                if blocks[at // BLOCK_TOKENS] >= 0:
-                    self.cells[blocks[at // BLOCK_TOKENS]] = marks[at]
-            return
         assert (blocks[: len(marks) // BLOCK_TOKENS] >= 0).all()
         seen, new = np.arange(max(0, start - kind + 1) if kind else 0, start), np.arange(start, len(marks))
         assert (
@@ -304,11 +311,12 @@ class Toy(Driver):
     def _check_recurrent_work(self, rows: list[Row], plan: dict) -> dict[int, int]:
         """Returns each row's offset in the recurrent groups' tables, by its first token."""
         work, chunks = plan["recurrent_work"].tolist(), 0
-        tables = {token: table for token, _, table, count, _ in work if count}
-        for item, row in zip(work[: len(rows)], sorted(rows, key=lambda row: row.count == 1), strict=True):
-            assert item == [row.token, row.position, tables[row.token], row.count, chunks]
-            chunks += len({at // BLOCK_TOKENS for at in range(row.position, row.end)}) if row.count > 1 else 0
-        assert all(item[3:] == [0, chunks] for item in work[len(rows) :])
+        tables = {token: table for token, _, table, count, *_ in work if count}
+        for item, row in zip(work[: len(rows)], sorted(rows, key=lambda row: row.items > 0), strict=True):
+            sample = row.sample if row.items else -1
+            assert item == [row.token, row.position, tables[row.token], row.count, chunks, sample]
+            chunks += 0 if row.items else len({at // BLOCK_TOKENS for at in range(row.position, row.end)})
+        assert all(item[3:] == [0, chunks, 0] for item in work[len(rows) :])
         return tables
 
     def _phase(self, index: int) -> Phase:

@@ -84,7 +84,7 @@ ROW = _int_record(*Row._fields)
 TOKEN = _int_record("slot", "position", "rope_length")
 DECODE_WORK = _int_record("token", "position", "table", "split", "splits", "count")
 PREFILL_WORK = _int_record("token", "position", "table", "count")
-RECURRENT_WORK = _int_record("token", "position", "table", "count", "first_chunk")
+RECURRENT_WORK = _int_record("token", "position", "table", "count", "first_chunk", "sample")
 SAMPLE = _int_record("token", "slot", "length", "logprobs_at")
 
 
@@ -113,11 +113,12 @@ class StepPlan:
             be sampled, and `logprobs_at` is where its entries start in the step's logprob buffer.
             A sequence's rows are adjacent, by rising length. A padding row has slot `PADDING` and token 0.
         max_query_tokens: no `count` of `decode_work` is larger. A host integer, fixed in a graph.
-        recurrent_work: (token, position, table, count, first_chunk) for each sequence, if the model has a
-            recurrent cache group. Those with several tokens come first, and unused items, with `count` 0, last.
-            `table` indexes a recurrent group's `blocks`, which hold only the entries from that of `position` - 1
-            on; so it may be negative. A *chunk* is a sequence's tokens within one block. `first_chunk` counts
-            the chunks of the earlier sequences that have several tokens.
+        recurrent_work: (token, position, table, count, first_chunk, sample) for each sequence, if the model has a
+            recurrent cache group. Prefilling sequences come first, with `sample` -1, and unused items, with `count` 0,
+            last. A decoding sequence has `Row.sample`, and its `position` is an upper bound of that in `tokens`.
+            `table` indexes a recurrent group's `blocks`, which hold only the entries that the step can use; so it
+            may be negative. A *chunk* is a prefilling sequence's tokens within one block. `first_chunk` counts
+            the chunks of the earlier sequences.
     """
 
     tokens: Array

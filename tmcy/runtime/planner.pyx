@@ -4,7 +4,9 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from tmcy.runtime.records cimport BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Token, cache_end, ceil_div, is_decoding
+from tmcy.runtime.records cimport (
+    BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Sequence, Token, cache_end, ceil_div, is_decoding
+)
 
 
 cdef class Planner:
@@ -195,24 +197,29 @@ cdef class Planner:
     cdef void write_recurrent_work(self, ScheduledStep* step, RecurrentWork* items, int32_t* tables) noexcept nogil:
         """Write an item for each row, and each recurrent group's table."""
         cdef Row* row
+        cdef Sequence* sequence
         cdef const int32_t* blocks
         cdef size_t index, group, stride = state_entries(step.shape)
-        cdef int single, first, end, entry, used = 0, entries = 0, chunks = 0
-        for single in range(2):
+        cdef int decoding, earliest, first, end, entry, used = 0, entries = 0, chunks = 0
+        for decoding in range(2):
             for index in range(step.rows.size()):
                 row = &step.rows[index]
-                if (row.count == 1) != single:
+                if is_decoding(row) != decoding:
                     continue
-                first, end = max(0, row.position - 1) // BLOCK_TOKENS, ceil_div(row.position + row.count, BLOCK_TOKENS)
-                items[used] = RecurrentWork(row.token, row.position, entries - first, row.count, chunks)
+                sequence = &self.batch.sequences[row.slot]
+                earliest = min(row.position, <int>sequence.keys.size() - 1)  # if no draft in flight is kept
+                first, end = max(0, earliest - 1) // BLOCK_TOKENS, ceil_div(row.position + row.count, BLOCK_TOKENS)
+                items[used] = RecurrentWork(
+                    row.token, row.position, entries - first, row.count, chunks, row.sample if decoding else -1
+                )
                 for group in range(self.recurrent.size()):
-                    blocks = self.batch.sequences[row.slot].tables[self.recurrent[group]].blocks.data()
+                    blocks = sequence.tables[self.recurrent[group]].blocks.data()
                     for entry in range(first, end):
                         tables[group * stride + entries + entry - first] = blocks[entry]
                 used, entries = used + 1, entries + end - first
-                chunks += 0 if single else end - row.position // BLOCK_TOKENS
+                chunks += 0 if decoding else end - row.position // BLOCK_TOKENS
         for index in range(used, step.shape.rows):
-            items[index] = RecurrentWork(0, 0, 0, 0, chunks)
+            items[index] = RecurrentWork(0, 0, 0, 0, chunks, 0)
 
     cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil:
         """The step's rows, then one that covers the bucket's spare tokens and samples, then empty ones."""

@@ -29,7 +29,7 @@ cdef struct PrefillWork:
 
 
 cdef struct RecurrentWork:
-    int32_t token, position, table, count, first_chunk
+    int32_t token, position, table, count, first_chunk, sample
 
 
 cdef struct Sample:

@@ -45,7 +45,7 @@ class ReferenceDeltaNetOps(Queueing):
         channels = np.concatenate([queries, queries + places.key, values + places.value])
         bs = _columns(key_heads * places.b_stride, shape.group)
 
-        for token, position, table, count, _ in plan.recurrent_work.tolist():
+        for token, position, table, count, *_ in plan.recurrent_work.tolist():
             if not count:
                 continue
             rows = slice(token, token + count)

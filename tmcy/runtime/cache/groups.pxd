@@ -10,7 +10,7 @@ cdef class CacheGroup:
     cdef int first_needed(self, int position) noexcept nogil
     cdef int c_peak(self, int length, int chunk) noexcept nogil
     cdef int entries(self, const Sequence* sequence, int end) noexcept nogil
-    cdef bint keeps(self, const Sequence* sequence, int entry, int entries) noexcept nogil
+    cdef bint keeps(self, const Sequence* sequence, int entry, int end) noexcept nogil
 
     cdef int match(self, const Sequence* sequence, int limit) noexcept nogil
     cdef int adopt(self, Sequence* sequence) except -1 nogil

@@ -28,8 +28,8 @@ cdef class CacheGroup:
         """How long the table must be to compute up to `end`. A prompt that starts is sure of room to its end."""
         return ceil_div(max(end, <int>sequence.keys.size()), BLOCK_TOKENS)
 
-    cdef bint keeps(self, const Sequence* sequence, int entry, int entries) noexcept nogil:
-        """Whether a new entry gets a block, as the table grows to `entries`."""
+    cdef bint keeps(self, const Sequence* sequence, int entry, int end) noexcept nogil:
+        """Whether a new entry gets a block, as the table grows to compute up to `end`."""
         return True
 
     cdef int match(self, const Sequence* sequence, int limit) noexcept nogil:
@@ -57,14 +57,14 @@ cdef class CacheGroup:
         """The blocks that `reserve` would take."""
         cdef int entries = self.entries(sequence, end), entry, count = 0
         for entry in range(<int>sequence.tables[self.index].blocks.size(), entries):
-            count += self.keeps(sequence, entry, entries)
+            count += self.keeps(sequence, entry, end)
         return count
 
     cdef int reserve(self, Sequence* sequence, int end) except -1 nogil:
         cdef BlockTable* table = &sequence.tables[self.index]
         cdef int entries = self.entries(sequence, end), entry
         for entry in range(<int>table.blocks.size(), entries):
-            table.blocks.push_back(self.pool.allocate() if self.keeps(sequence, entry, entries) else <int>NONE)
+            table.blocks.push_back(self.pool.allocate() if self.keeps(sequence, entry, end) else <int>NONE)
         return 0
 
     cdef void share(self, Sequence* sequence, int full) noexcept nogil:
@@ -113,9 +113,9 @@ cdef class RecurrentGroup(CacheGroup):
 
     Entry i holds the state after the last position computed in block i, or is -1. A step reads the
     entry of the position before its first, and writes each entry of its own positions that has a block.
-    So a full block's entry is a snapshot, from which another sequence can resume. Snapshots are large:
-    a prompt leaves one at its last block boundary and one where it parts from the cached prompts, as after
-    a common system prompt. Decoding leaves only its latest.
+    A draft reaches the state only once it has been kept. So a full block's entry is a snapshot, from which
+    another sequence can resume. Snapshots are large: a prompt leaves one at its last block boundary and one
+    where it parts from the cached prompts, as after a common system prompt. Decoding leaves only its latest.
     """
 
     def __cinit__(self):
@@ -125,14 +125,15 @@ cdef class RecurrentGroup(CacheGroup):
         return max(0, position - 1) // BLOCK_TOKENS
 
     cdef int c_peak(self, int length, int chunk) noexcept nogil:
-        # The state read, the state written, and the snapshots between them.
-        return min(ceil_div(length, BLOCK_TOKENS), 3 if chunk <= BLOCK_TOKENS else 4)
+        # The state read, the two entries that the step may end in, and the snapshots between them.
+        return min(ceil_div(length, BLOCK_TOKENS), 3 if chunk <= BLOCK_TOKENS else 5)
 
     cdef int entries(self, const Sequence* sequence, int end) noexcept nogil:
         return ceil_div(end, BLOCK_TOKENS)
 
-    cdef bint keeps(self, const Sequence* sequence, int entry, int entries) noexcept nogil:
-        return entry == entries - 1 or entry == prompt_snapshot(sequence) or entry == sequence.matched - 1
+    cdef bint keeps(self, const Sequence* sequence, int entry, int end) noexcept nogil:
+        cdef int earliest_end = end - (MAX_DRAFTS + 1)  # `end` includes the positions that a drafter writes ahead
+        return (entry + 1) * BLOCK_TOKENS >= earliest_end or entry == prompt_snapshot(sequence) or entry == sequence.matched - 1
 
     cdef void share(self, Sequence* sequence, int full) noexcept nogil:
         cdef int entry, block
