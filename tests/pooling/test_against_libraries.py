@@ -114,7 +114,7 @@ def test_files_like_qwen3_embeddings(qwen3, tmp_path, device, pooling, normalize
     with open_pipeline(tmp_path, device, tp=2 if device == "cpu" else 1) as pipe:
         for options in {}, {"prompt_name": "query"}, {"prompt": "Hello, world\n"}:
             assert_close(pipe.embed(TEXTS, truncate=True, **options), oracle.encode(TEXTS, **options), device, scale)
-        with pytest.raises(ValueError, match=r"input 1: the input has \d+ tokens, and the limit is 100"):
+        with pytest.raises(ValueError, match=r"in input 1, the input has \d+ tokens, and the limit is 100"):
             pipe.embed(TEXTS)
 
 

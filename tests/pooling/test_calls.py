@@ -46,10 +46,10 @@ def test_an_endless_input_is_drawn_as_there_is_room_and_leaving_cancels(pipe):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda pipe: pipe.embed(["a", ""]), "input 1: the input is empty"),
-        (lambda pipe: pipe.embed(["a", None]), "input 1: a prompt is a string"),
-        (lambda pipe: pipe.embed([[5], [5, 512]]), "input 1: .*512"),
-        (lambda pipe: pipe.embed("long " * 100_000), "input 0: the input has at least"),
+        (lambda pipe: pipe.embed(["a", ""]), "in input 1, the input is empty"),
+        (lambda pipe: pipe.embed(["a", None]), "in input 1, a prompt is a string"),
+        (lambda pipe: pipe.embed([[5], [5, 512]]), "in input 1, .*512"),
+        (lambda pipe: pipe.embed("long " * 100_000), "in input 0, the input has at least"),
         (lambda pipe: pipe.embed("a", dimensions=0), "dimensions must be at least 1"),
         (lambda pipe: pipe.embed([], dimensions=129), "dimensions must be at most 128"),
         (lambda pipe: pipe.embed("a", pooling="max"), "'last', 'mean'"),

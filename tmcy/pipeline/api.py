@@ -25,7 +25,7 @@ from tmcy.pipeline.batch import Batch
 from tmcy.pipeline.job import Job
 from tmcy.pipeline.job_maker import JobMaker
 from tmcy.pipeline.pooler import Pooler
-from tmcy.pipeline.pooling_task import PoolingTask
+from tmcy.pipeline.pooling_task import PoolingTask, name_input
 from tmcy.pipeline.prompts import as_lists, is_one_prompt
 from tmcy.pipeline.response import Response
 from tmcy.pipeline.session import Session
@@ -398,7 +398,7 @@ def _finished(task: PoolingTask, inputs: Any, use_tqdm: bool) -> Iterator[Reques
     with closing(task.outputs(inputs)) as outputs:
         for index, output in enumerate(tqdm(outputs, total=total, unit="input") if use_tqdm else outputs):
             if isinstance(output, ValueError):
-                raise type(output)(f"input {index}: {output}")
+                raise name_input(index, output)
             yield output
 
 

@@ -130,6 +130,11 @@ class PoolingTask:
         return one[len(one) - common :]
 
 
+def name_input(index: int, error: ValueError) -> ValueError:
+    """The same error, saying which of a call's inputs it is about. A server's log cuts a message at a colon."""
+    return type(error)(f"in input {index}, {error}")
+
+
 def _first_result(pending: deque[RequestOutput | ValueError]) -> RequestOutput | ValueError:
     first = pending[0]
     status = first.wait() if isinstance(first, RequestOutput) else Status.FINISH

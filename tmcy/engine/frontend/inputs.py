@@ -74,7 +74,7 @@ class CallerArrays:
             hidden=rows(config.output_last_hidden_state, shape.hidden, hidden_dtype),
             scores=scores,
             layers=layers,
-            pooled=pooling and self._make_pooled(pooling, start, prompt_length),
+            pooled=self._make_pooled(pooling, start, prompt_length) if pooling else None,
         )
 
     def mark(self) -> bool:

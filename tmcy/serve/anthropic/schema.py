@@ -135,6 +135,7 @@ class CountRequest(TemplateFields):
 
 
 class MessagesRequest(CountRequest, GenerationBody):
+    model: str
     max_tokens: Count
     stop_sequences: Stops | None = None
 

@@ -15,7 +15,7 @@ from tmcy.core.status import Status
 from tmcy.engine.frontend.output import RequestOutput
 from tmcy.pipeline import Response
 from tmcy.pipeline.answer import ERROR_CODES
-from tmcy.pipeline.pooling_task import PoolingTask
+from tmcy.pipeline.pooling_task import PoolingTask, name_input
 from tmcy.serve.core.errors import ApiError
 from tmcy.serve.core.exchange import Exchange
 from tmcy.serve.core.service import Service
@@ -35,12 +35,12 @@ class PoolingWork:
     async def async_responses(self) -> AsyncGenerator[Response, None]:
         try:
             await asyncio.to_thread(self._submit)
-            for output in self._outputs:
-                if (status := await output) != Status.FINISH:
-                    code = (
-                        "engine_unavailable" if status == Status.CANCEL else ERROR_CODES.get(status, "internal_error")
-                    )
-                    raise ApiError.from_pipeline(code, output.error or "the request was aborted")
+            for index, output in enumerate(self._outputs):
+                if (status := await output) == Status.CANCEL:
+                    raise ApiError(503, "the request was aborted", "aborted")
+                if status != Status.FINISH:
+                    code = ERROR_CODES.get(status, "internal_error")
+                    raise ApiError.from_pipeline(code, str(name_input(index, ValueError(output.error))))
             for response in await asyncio.to_thread(self._read):
                 yield response
         finally:
@@ -87,7 +87,13 @@ class PoolingExchange(Exchange):
 
     def work(self) -> PoolingWork:
         task = self.task(truncate=self.request.truncate, adapter_name=self.adapter_name)
-        return PoolingWork(task, [task.encode(each) for each in self.inputs])
+        encoded = []
+        for index, each in enumerate(self.inputs):
+            try:
+                encoded.append(task.encode(each))
+            except ValueError as error:
+                raise name_input(index, error) from None
+        return PoolingWork(task, encoded)
 
     def body(self, finished: Sequence[Response]) -> str:
         tokens = sum(response.input_token_len for response in finished)

@@ -112,7 +112,7 @@ def add_routes(app: FastAPI, routes: JsonRoutes, service: Service) -> None:
         service.check_adapter_name(name)
         if name in engine.adapter_names and not request.load_inplace:
             raise ApiError(400, f"the adapter {name!r} is already loaded; pass load_inplace to replace it")
-        with _as_refusals():
+        with _as_refusals(), _known_as(path, request.lora_path):
             engine.load_adapter(name, path)
         return {"adapters": engine.adapter_names}
 
@@ -133,13 +133,10 @@ def _weight_bytes(engine: TurboMind) -> int:
 
 
 def _update(engine: TurboMind, path: Path, shown: str, finished: bool) -> Json:
-    """Errors call the path `shown`, which is the client's name for it."""
     _weight_bytes(engine)
     with _as_refusals():
-        try:
+        with _known_as(path, shown):
             stored = stored_tensors(path)
-        except ValueError as error:
-            raise ValueError(str(error).replace(str(path), shown)) from None
         for name, tensor in stored.items():
             checks.choice(f"the dtype of {name}", tensor.format, DTYPES)
         engine.update_weights({name: tensor.mapped() for name, tensor in stored.items()}, finished=finished)
@@ -158,6 +155,15 @@ def _within(root: Path, name: str, param: str) -> Path:
     except (OSError, RuntimeError):  # a name that is too long, or a loop of links
         pass
     raise ApiError(404, f"there is no such {param} in the directory that --weights-dir names", param=param)
+
+
+@contextmanager
+def _known_as(path: Path, shown: str) -> Iterator[None]:
+    """Errors call the path `shown`, which is the client's name for it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(str(error).replace(str(path), shown)) from None
 
 
 @contextmanager
