@@ -4,15 +4,20 @@ On the CPU the logits agree within 1e-3. On the GPU they may be 1.5 times as far
 the same 16-bit type.
 """
 
+import re
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from examples import train_adapter
 from tests.support.against_transformers import load_model
 from tests.support.families import CONFIGS, write_family
 from tests.support.oracle import random_ids, to_numpy
 from tests.support.serving import generate, generate_all, open_engine
+from tmcy import pipeline
 from tmcy.checkpoint import CheckpointError
 
 FAMILIES = [name for name in CONFIGS if "," not in name and name not in ("phi-3.5", "mistral3")]
@@ -41,7 +46,11 @@ def peft_logits(base, adapters, dtype, sequences):
     model = PeftModel.from_pretrained(model, adapters[first], first, autocast_adapter_dtype=False)
     for name in others:
         model.load_adapter(adapters[name], name, autocast_adapter_dtype=False)
-    rows = [model(torch.tensor([ids]), adapter_names=[name or "__base__"]).logits[0] for name, ids in sequences]
+    rows = []
+    for name, ids in sequences:
+        model.set_adapter(name or first)
+        with nullcontext() if name else model.disable_adapter():
+            rows.append(model(torch.tensor([ids])).logits[0])
     return torch.cat(rows).float().numpy()
 
 
@@ -109,6 +118,15 @@ def test_a_trainers_own_parameters_and_config(tiny, tmp_path, device):
         assert_equals_peft(engine, tiny.path, {"pushed": tmp_path}, device)
 
 
+def test_the_example_pushes_an_adapter_and_gets_the_trainers_logprobs(tiny_chat, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train_adapter", str(tiny_chat.path), "--rounds=2", "--steps=2"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(train_adapter, "pipeline", lambda path, config: pipeline(path, config | {"device": "cpu"}))
+    train_adapter.main()
+    losses, gaps = np.float32(re.findall(r"loss (\S+), logprobs differ by at most (\S+)", capsys.readouterr().out)).T
+    assert losses[1] < losses[0] and gaps.max() < 1e-3
+
+
 def test_internlm2s_fused_projection_on_any_number_of_ranks(make_checkpoint, tiny, tmp_path):
     """transformers has no InternLM2, but `tiny` is the same model under Llama's names."""
     base, rng = make_checkpoint("internlm2", bias=False), np.random.default_rng(0)
@@ -130,7 +148,7 @@ def test_internlm2s_fused_projection_on_any_number_of_ranks(make_checkpoint, tin
         ("granite", {"use_dora": True}, "DoRA"),
         ("granite", {"init_lora_weights": "olora"}, "altered base weights"),
         ("granite", {"targets": ["embed_tokens", "q_proj"]}, "embed_tokens"),
-        ("deepseek-v3", {"targets": ["kv_b_proj"]}, "kv_b_proj"),
+        ("qwen3-next", {"targets": ["shared_expert_gate"]}, "shared_expert_gate"),
         ("deepseek-v3", {"targets": ["down_proj"]}, "LoRA on the experts"),
     ],
 )

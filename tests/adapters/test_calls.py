@@ -43,16 +43,6 @@ def test_an_adapters_directory_is_a_model(adapters):
         adapters["b"].merged.assert_greedy(pipe.job_maker.encode("Hello", True), response.token_ids, "cpu")
 
 
-def test_adapters_with_speculation(tiny_chat, adapters):
-    prompt, drafting = IDS[:5] * 8, {"method": "draft_model", "model": str(tiny_chat.path), "num_speculative_tokens": 3}
-    settings = SMALL | {"device": "cpu", "adapters": {"a": adapters["a"].path}}
-    with pipeline(tiny_chat.path, settings, speculative_config=drafting) as pipe:
-        responses = pipe([prompt] * 2, SHORT.snapshot(max_new_tokens=20), adapter_name=["a", None])
-        assert pipe.engine.get_schedule_metrics().draft_tokens
-    for oracle, response in zip((adapters["a"].merged, tiny_chat), responses, strict=True):
-        oracle.assert_greedy(prompt, response.token_ids, "cpu")
-
-
 def test_a_files_prompts_take_the_first_adapter_or_their_own(tmcy, tiny_chat, adapters, tmp_path):  # noqa: F811
     source, results = tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
     source.write_text(json.dumps({"prompt": "Hello"}) + "\n" + json.dumps({"prompt": "Hello", "adapter_name": "b"}))

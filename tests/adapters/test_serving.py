@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.speculation.dflash import write_dflash
+from tests.speculation.eagle3 import TARGET_LAYERS, write_eagle3
 from tests.support.adapters import write_adapter
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
 from tests.support.quantized import awq, block_fp8, gptq
@@ -82,6 +84,24 @@ def test_over_quantised_weights(make_checkpoint, tmp_path, device, scheme):
     adapters = {"a": write_adapter(tmp_path, base)}
     with open_engine(base, device, adapters=paths(adapters), max_prefill_token_num=64) as engine:
         assert_mixed_batch(engine, oracles_of(base, adapters), device)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "dflash"])
+def test_drafts_are_verified_with_each_rows_adapter(make_checkpoint, tmp_path, device, method):
+    base, folder = make_checkpoint(num_hidden_layers=TARGET_LAYERS, tokenizer=True), tmp_path / "drafter"
+    adapters = {name: write_adapter(tmp_path / name, base, seed=seed) for seed, name in enumerate("ab")}
+    folder.mkdir()
+    if method in ("eagle3", "dflash"):
+        write_eagle3(folder, "3.1") if method == "eagle3" else write_dflash(folder, "z-lab")
+    model = {"ngram": "", "draft_model": base.path}.get(method, folder)
+    speculation = {"method": method, "model": model, "num_speculative_tokens": 3, "adaptive": False}
+    oracles, options = oracles_of(base, adapters), {"max_new_tokens": 16, "ignore_eos": True}
+    prompt = [*range(512), *PROMPT[:9]]  # a lookup finds any token
+    with open_engine(base, device, adapters=paths(adapters), speculative_config=speculation) as engine:
+        outputs = generate_all(engine, [(prompt, options | {"adapter_name": name}) for name in oracles])
+    for oracle, output in zip(oracles.values(), outputs, strict=True):
+        assert output.metrics.draft_tokens
+        oracle.assert_greedy(prompt, output.token_ids, device)
 
 
 @pytest.mark.parametrize("ranks", [{"tp": 2}, {"tp": 3}, {"tp": 4}, {"dp": 2}], ids=str)
