@@ -10,6 +10,8 @@
 //
 // Warps merge through shared memory. A sequence's items merge through `partials`: the last to arrive
 // adds them all up in order, so the result does not depend on which one that is.
+//
+// With SHARING, shared.cu has attended to a sequence's first blocks, and its first item merges those records.
 #include "attention/partials.cuh"
 #include "attention/warp_attention.cuh"
 
@@ -18,6 +20,8 @@ struct DecodeArgs {
     const DecodeWork* work;
     float* partials;  // [items][KV heads][MAX_TOKENS × group][RECORD_FLOATS]
     int* arrivals;    // [items][KV heads][ROW_TILES], zero between kernels
+    const SharedPrefix* prefixes;
+    const float* shared_records;
 };
 
 constexpr int WARPS = 4;
@@ -122,6 +126,19 @@ INLINE void finish(const Partial<VECTORS, STRIDE>& sum, const Layer& layer, int 
     }
 }
 
+// Adds `count` records to `sum`, in order. BATCH of them are read together, so that their latencies overlap.
+template <int BATCH, class Part, class RecordOf>
+INLINE void merge_records(Part& sum, int count, int first, RecordOf record_of) {
+#pragma unroll 1
+    for (int base = 0; base < count; base += BATCH) {
+        Part parts[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+            if (base + i < count) parts[i] = Part::template read<STORED_DIM>(record_of(base + i), first);
+        sum.merge(parts);
+    }
+}
+
 INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const u8* rings) {
     // A thread takes more of a row where rows are many or wide, since each pass over them waits for memory.
     constexpr int VECTORS = MAX_TOKENS > 1 ? SLICE_DIM / 32 : SLICES, BATCH = VECTORS > 2 ? 4 : 8;
@@ -149,6 +166,14 @@ INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const 
             parts[warp] = Part::read<SLICE_DIM>(staged + row * record_floats(SLICE_DIM), first_in_slice);
         }
         sum.merge(parts);
+        if (SHARING && job.work.split == 0) {
+            const SharedPrefix prefix = args.prefixes[item];
+            const int head = job.kv_head * job.group + job.member(row);
+            merge_records<BATCH>(sum, prefix.shares, first, [&](int share) {
+                const i64 index = prefix.first_record + share * job.work.count + job.token(row);
+                return args.shared_records + (index * layer.kv_heads * job.group + head) * RECORD_FLOATS;
+            });
+        }
         if (splits == 1) write(sum, row);
         else sum.write<STORED_DIM>(record(job.work.split, row), first);
     }
@@ -158,14 +183,7 @@ INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const 
 #pragma unroll 1
     for (int row = own_row; row < job.rows; row += ROWS_AT_ONCE) {
         Part sum;
-#pragma unroll 1
-        for (int base = 0; base < splits; base += BATCH) {
-            Part parts[BATCH];  // read together, so that their latencies overlap
-#pragma unroll
-            for (int i = 0; i < BATCH; ++i)
-                if (base + i < splits) parts[i] = Part::read<STORED_DIM>(record(base + i, row), first);
-            sum.merge(parts);
-        }
+        merge_records<BATCH>(sum, splits, first, [&](int split) { return record(split, row); });
         write(sum, row);
     }
 }
@@ -187,7 +205,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     const int warp = warp_index(), slice = SLICES > 1 ? warp / KEY_WARPS : 0;
     const int own_keys = (warp - slice * KEY_WARPS) * KEYS, length = work.position + work.count;
     const int cached = WRITES_CACHE ? work.position : length;
-    const int first_step = layer.first_visible(work.position) / STEP_KEYS;
+    const int first_step =
+        SHARING ? args.prefixes[blockIdx.y].blocks * SLICES : layer.first_visible(work.position) / STEP_KEYS;
     const int steps = (length - 1) / STEP_KEYS + 1 - first_step;
     const int begin = first_step + steps * work.split / work.splits;
     const int end = first_step + steps * (work.split + 1) / work.splits;
@@ -195,8 +214,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     u8* ring = tile_memory() + warp * RING_BYTES;
     NewTokens& prepared = *reinterpret_cast<NewTokens*>(tile_memory() + WARPS * RING_BYTES);
     // A small cache may last in L2, and other tiles of rows read the same keys.
-    const bool shared = ROW_TILES > 1 && work.count * layer.group > 16;
-    const u64 policy = end - begin > STAGES && !shared ? read_once() : read_again();
+    const bool read_twice = ROW_TILES > 1 && work.count * layer.group > 16;
+    const u64 policy = end - begin > STAGES && !read_twice ? read_once() : read_again();
 
     const auto tiles_of = [&](int step) { return ring + (step - begin) % STAGES * 2 * TILE_BYTES; };
     const auto block_of = [&](int step) { return step < end ? table[u32(step) / SLICES] : 0; };

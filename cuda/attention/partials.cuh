@@ -53,21 +53,31 @@ struct Partial {
     }
 };
 
-// A warp writes the records of its first `rows` rows: 2 N of their DIM dimensions, from `first` on.
+// A warp writes 2 N of the DIM dimensions of its rows' records, from `first` on. `for_record(row, write)` calls
+// write(record) if the row has one.
+template <int DIM, int N, class ForRecord>
+INLINE void write_partials(const float (&output)[N], const OnlineSoftmax& softmax, float scale, int first,
+                           ForRecord for_record) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const float mass = sum_over_lanes<4>(softmax.mass[half]);
+        for_record(lane_index() / 4 + 8 * half, [&](float* record) {
+            float2* pairs = reinterpret_cast<float2*>(record);
+#pragma unroll
+            for (int j = 0; j < N / 4; ++j)
+                pairs[first / 2 + 4 * j + lane_index() % 4] = {output[4 * j + 2 * half], output[4 * j + 2 * half + 1]};
+            if (lane_index() % 4 == 0 && first == 0) pairs[DIM / 2] = {softmax.peak[half] * scale, mass};
+        });
+    }
+}
+
+// The same for its first `rows` rows, whose records are adjacent.
 template <int DIM, int N>
 INLINE void stage_partials(const float (&output)[N], const OnlineSoftmax& softmax, float scale, int rows,
                            float* records, int first = 0) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int row = lane_index() / 4 + 8 * half;
-        const float mass = sum_over_lanes<4>(softmax.mass[half]);
-        if (row >= rows) continue;
-        float2* record = reinterpret_cast<float2*>(records + row * record_floats(DIM));
-#pragma unroll
-        for (int j = 0; j < N / 4; ++j)
-            record[first / 2 + 4 * j + lane_index() % 4] = {output[4 * j + 2 * half], output[4 * j + 2 * half + 1]};
-        if (lane_index() % 4 == 0 && first == 0) record[DIM / 2] = {softmax.peak[half] * scale, mass};
-    }
+    write_partials<DIM>(output, softmax, scale, first, [&](int row, auto write) {
+        if (row < rows) write(records + row * record_floats(DIM));
+    });
 }
 
 // Whether this block is the last of its sequence to have written its records.

@@ -25,6 +25,14 @@ struct PrefillWork {
     int token, position, table, count;
 };
 
+struct SharedWork {
+    int first_member, members, table, first_block, end_block, share;
+};
+
+struct SharedPrefix {
+    int blocks, first_record, shares;
+};
+
 struct RecurrentWork {
     int token, position, table, count, first_chunk, sample;
 };

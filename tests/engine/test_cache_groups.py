@@ -57,7 +57,7 @@ def test_full_and_windowed_layers_share_the_pool_under_preemption_and_hits(make_
 )
 def test_no_two_layers_of_a_group_share_a_byte_and_little_is_wasted(specs, groups, block_kib):
     layout = CacheLayout(specs)
-    caches = layout.allocate(ReferenceDevice(strict=False).arena(), 2)
+    _, caches = layout.allocate(ReferenceDevice(strict=False).arena(), 2)
     assert [cache.blocks.shape for cache in caches] == [(2, spec.block_bytes) for spec in specs]
     for number, cache in enumerate(caches):
         assert not any(

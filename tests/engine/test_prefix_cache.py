@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import pytest
 
 from tests.engine.rig import assert_idle, metrics, together
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
@@ -68,3 +69,27 @@ def test_a_reset_forgets_every_prefix_and_stops_no_request(engine, tiny, device)
     engine.reset_prefix_cache()
     assert generate(engine, SHARED, 1).metrics.cached_tokens == 0
     tiny.assert_greedy(SHARED[:40], finished(running).token_ids, device)
+
+
+def test_samples_of_one_prompt_start_from_a_copy_of_its_last_block(engine, tiny, device):
+    with together(engine):
+        outputs = [submit(engine, SHARED[:190], 5) for _ in range(3)]
+    for output in outputs:
+        tiny.assert_greedy(SHARED[:190], finished(output).token_ids, device)
+    assert [output.metrics.cached_tokens for output in outputs] == [0, 189, 189]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}])
+def test_rows_that_read_their_prefixes_together_give_the_same_answers(tiny, monkeypatch, speculation):
+    from tmcy.backend.gpu import attention
+
+    launches, attend = [], attention.CudaAttentionOps._attend_shared
+    monkeypatch.setattr(attention, "MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(attention.CudaAttentionOps, "_attend_shared", lambda *a: launches.append(attend(*a)))
+    prompts = [SHARED[:130] + random_ids(130, seed % 2) + random_ids(seed * 9, seed) for seed in range(1, 7)]
+    with open_engine(tiny, "cuda", session_len=512, speculative_config=speculation) as engine:
+        outputs = [submit(engine, prompt, 12) for prompt in prompts]
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tiny.assert_greedy(prompt, finished(output).token_ids, "cuda")
+    assert launches

@@ -33,6 +33,7 @@ def attention_variants(target):
     ]:
         decode = attention_tiling.decode_tiling(shape, tokens, bytes_per_block=99 << 10, bytes_per_sm=100 << 10)
         found += [decode.variant, attention_tiling.prefill_tiling(shape, target).variant]
+    found += decode.after_sharing, attention_tiling.shared_tiling(shape, bytes_per_block=99 << 10).variant
     found += latent_tiling(LatentShape(BF16, 20, 512, 64, 192, 256), target).variants
     return [*found, attention_tiling.prepare(shape), attention_tiling.projection_norms(shape), attention_tiling.ROTARY]
 

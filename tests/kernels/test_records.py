@@ -17,6 +17,8 @@ IN_CYTHON = {
     "Token": layouts.TOKEN,
     "DecodeWork": layouts.DECODE_WORK,
     "PrefillWork": layouts.PREFILL_WORK,
+    "SharedWork": layouts.SHARED_WORK,
+    "SharedPrefix": layouts.SHARED_PREFIX,
     "RecurrentWork": layouts.RECURRENT_WORK,
     "Sample": layouts.SAMPLE,
     "SampledToken": layouts.SAMPLED_TOKEN,
@@ -24,7 +26,7 @@ IN_CYTHON = {
 }
 IN_CUDA = IN_CYTHON | {"Settings": layouts.SETTINGS, "Rule": layouts.RULE}
 CONSTANTS = ("BLOCK_TOKENS", "PREFILL_TILE", "PADDING")
-RUNTIME_CONSTANTS = (*CONSTANTS, "MAX_DRAFTS")
+RUNTIME_CONSTANTS = (*CONSTANTS, "MAX_DRAFTS", "SHARED_WAVES", "SHARED_RUNS_PER_SLOT")
 
 
 def claims(records, name_of):

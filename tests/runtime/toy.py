@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Outcome, Row, SplitPolicy
+from tmcy.backend.layouts import BLOCK_TOKENS, PADDING, PREFILL_TILE, Outcome, Row, SharingPolicy, SplitPolicy
 from tmcy.core.request import CacheSalt, OutputRanges, RequestSpec
 from tmcy.core.sampling_params import PackedSamplingParams
 from tmcy.runtime.batch import PersistentBatch
@@ -29,10 +29,11 @@ from tmcy.runtime.planner import Planner
 from tmcy.runtime.progress import Progress
 from tmcy.runtime.request_queue import RequestQueue
 from tmcy.runtime.scheduler import Scheduler
+from tmcy.runtime.shared_prefixes import SharedPrefixFinder
 from tmcy.runtime.signal_queue import SignalQueue
 from tmcy.runtime.step_loop import Stage, StepLoop
 
-SPLIT = SplitPolicy(items=7, min_blocks=2)
+SPLIT = SplitPolicy(items=7, min_blocks=2, sharing=SharingPolicy(tile_tokens=8, wave=3, min_saved_blocks=2))
 POISON = 999
 """A sequence that has this token fails."""
 
@@ -78,6 +79,8 @@ class Toy(Driver):
     Attributes:
         is_right: whether the draft for a position is the token that will be sampled there.
         is_late: whether a guided row's mask is late.
+        steps: the rows of each.
+        shared_work: the (members, first block, end block) of each step's items.
     """
 
     def __init__(
@@ -93,6 +96,7 @@ class Toy(Driver):
         drafts: int = 0,
         adaptive: bool = False,
         max_graphs: int = 8,
+        short_step: int = 128,
     ) -> None:
         self.budget, self.slots, self.groups, self.drafts = budget, slots, groups, drafts
         samples = slots * (1 + drafts)
@@ -106,10 +110,11 @@ class Toy(Driver):
             "draft_seconds": [[0.05 * count] * (slots + 1) for count in range(drafts + 1)],
         }
         policy = DraftPolicy(drafts, lookahead=drafts, adaptive=adaptive, **seconds)
-        self.scheduler = Scheduler(self.batch, self.cache, budget, policy)
+        self.scheduler = Scheduler(self.batch, self.cache, policy, prefill_budget=budget, short_step=short_step)
         self.window = max(groups) if FULL not in groups and max(groups) > 0 else 0
         self.planner = Planner(
             self.batch,
+            SharedPrefixFinder(groups.index(FULL) if FULL in groups else -1, *SPLIT.sharing),
             groups=len(groups),
             recurrent=[number for number, kind in enumerate(groups) if kind == RECURRENT],
             window=self.window,
@@ -126,6 +131,8 @@ class Toy(Driver):
         self.in_slot: dict[int, ToyRequest] = {}
         self.graphs: list[Callable[[], None] | None] = []
         self.shapes: list[tuple[int, ...]] = []
+        self.steps: list[list[Row]] = []
+        self.shared_work: list[list[tuple[int, int, int]]] = []
         self.on_wait: Callable[[], None] = lambda: None
         self.is_right: Callable[[int], bool] = lambda position: True
         self.is_late: Callable[[], bool] = lambda: False
@@ -182,6 +189,10 @@ class Toy(Driver):
         for request in (self.requests[ticket] for ticket in self.queue.take(self.batch.vacancies, 0)):
             self.in_slot[self.batch.add(request.spec, request.progress)] = request
 
+    def copy_blocks(self, copies: list[dict]) -> None:
+        for copy in copies:
+            self.cells[copy["target"]] = self.cells[copy["source"]]
+
     def capture(self, descriptor: dict) -> int:
         self.graphs.append(partial(self.launch, descriptor, []))
         return len(self.graphs) - 1
@@ -208,6 +219,7 @@ class Toy(Driver):
         rows = [row for row in rows if row.slot != PADDING]
         if stages & Stage.TARGET:
             self.shapes.append(tuple(shape[name] for name in ("tokens", "decode_items", "prefill_items", "samples")))
+            self.steps.append(rows)
             self._forward(rows, plan, shape["query_tokens"])
         for row in rows if stages & Stage.VERIFY else ():
             if row.samples:
@@ -220,6 +232,7 @@ class Toy(Driver):
     def _forward(self, rows: list[Row], plan: dict, query_tokens: int) -> None:
         tables = self._check_work(rows, plan, query_tokens)
         state_tables = self._check_recurrent_work(rows, plan) if RECURRENT in self.groups else {}
+        shared = self._check_shared_work(rows, plan, query_tokens)
         prefills = [row for row in rows if not row.items]
         # Prefills write in order, then decodes: the last first, as none may rely on another.
         before = self.cells.copy()
@@ -245,6 +258,9 @@ class Toy(Driver):
                     else:
                         self._write_states(blocks, marks, start)
                 else:
+                    if kind == FULL and (entries := shared.get(row.token)):
+                        assert len(entries) * BLOCK_TOKENS <= start
+                        assert self.cells[table[entries]].ravel().tolist() == marks[: len(entries) * BLOCK_TOKENS]
                     self._use_cache(kind, table[tables[row.token] :], marks, start)
 
     def _write_states(self, blocks: np.ndarray, marks: list[int], start: int) -> None:
@@ -287,7 +303,8 @@ class Toy(Driver):
         items = [[*first[:3], split, *first[4:]] for first in firsts for split in range(first[4])]
         assert items == [item for item in decode_work if item[4]] and len(items) <= len(firsts) + SPLIT.items
         most = -(-self.window // BLOCK_TOKENS) + 1 if self.window else MAX_LENGTH
-        sizes = [min(most, -(-(first[1] + first[5]) // BLOCK_TOKENS)) for first in firsts]
+        shared = [plan["shared"][2][decode_work.index(first), 0] if plan["shared"] else 0 for first in firsts]
+        sizes = [min(most, -(-(f[1] + f[5]) // BLOCK_TOKENS) - n) for f, n in zip(firsts, shared, strict=True)]
         splits = [max(1, min(n * SPLIT.items // sum(sizes), -(-n // SPLIT.min_blocks))) for n in sizes]
         assert splits == [first[4] for first in firsts]
         shares = [-(-n // parts) for n, parts in zip(sizes, splits, strict=True)]
@@ -307,6 +324,25 @@ class Toy(Driver):
                 wanted.append([row.token + at, row.position + at, table, min(PREFILL_TILE, row.count - at)])
         assert sorted(tiles) == wanted
         return tables
+
+    def _check_shared_work(self, rows: list[Row], plan: dict, query_tokens: int) -> dict[int, list[int]]:
+        """Returns the entries of the block tables that the shared work reads for each row, by its first token."""
+        work, members, prefixes = [array.tolist() for array in plan["shared"]] or ([], [], [])
+        items = [item for item in work if item[1]]
+        assert items == work[: len(items)] == sorted(items, key=lambda item: item[3] - item[4])
+        assert all(item[1] * query_tokens <= SPLIT.sharing.tile_tokens for item in items)
+        self.shared_work.append([(item[1], item[3], item[4]) for item in items])
+        entries, records = {}, []
+        for row in (row for row in rows if row.items and work):
+            blocks, first_record, shares = prefixes[row.first_item]
+            assert prefixes[row.first_item : row.first_item + row.items] == [prefixes[row.first_item]] * row.items
+            own = sorted((i for i in items if row.first_item in members[i[0] : i[0] + i[1]]), key=lambda i: i[5])
+            assert [item[5] for item in own] == list(range(shares))
+            assert [block for item in own for block in range(item[3], item[4])] == list(range(blocks))
+            entries[row.token] = [item[2] + block for item in own for block in range(item[3], item[4])]
+            records += range(first_record, first_record + shares * row.count)
+        assert len(set(records)) == len(records) and max(records, default=0) < SPLIT.sharing.records(self.slots)
+        return entries
 
     def _check_recurrent_work(self, rows: list[Row], plan: dict) -> dict[int, int]:
         """Returns each row's offset in the recurrent groups' tables, by its first token."""

@@ -169,7 +169,7 @@ class PagedOps(Protocol):
 
     @property
     def split_policy(self) -> SplitPolicy:
-        """Layers that share a `StepPlan` must use the policy with the fewest items among theirs."""
+        """Layers that share a `StepPlan` must use `SplitPolicy.common` of theirs."""
 
     def rotary(self, plan: StepPlan, rope: Rope, *, out: Array) -> None:
         """Write (cos, sin) for each token: float32 [tokens, rotary_dim / 2, 2]. Once per step and `Rope`."""

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ PREFILL_TILE = 128
 
 MAX_DRAFTS = 15
 """The most draft tokens that a step verifies for one sequence."""
+
+SHARED_WAVES, SHARED_RUNS_PER_SLOT = 3, 4
+"""What bounds the work on shared prefixes: see `SharingPolicy.records`."""
 
 MAX_LOGPROBS = 1024
 """The most alternatives reported for one token."""
@@ -84,8 +88,32 @@ ROW = _int_record(*Row._fields)
 TOKEN = _int_record("slot", "position", "rope_length")
 DECODE_WORK = _int_record("token", "position", "table", "split", "splits", "count")
 PREFILL_WORK = _int_record("token", "position", "table", "count")
+SHARED_WORK = _int_record("first_member", "members", "table", "first_block", "end_block", "share")
+SHARED_PREFIX = _int_record("blocks", "first_record", "shares")
 RECURRENT_WORK = _int_record("token", "position", "table", "count", "first_chunk", "sample")
 SAMPLE = _int_record("token", "slot", "length", "logprobs_at")
+
+
+@dataclass(frozen=True)
+class SharedPrefixes:
+    """The first blocks that decoding sequences have in common, so that attention can read them once for all.
+
+    A sequence's shared blocks are cut into *shares*. Attention over one share leaves a *record* for each of
+    the sequence's tokens, and attention over its own blocks merges those. A layer may ignore all this, as
+    one with a window does.
+
+    Attributes:
+        work: (first_member, members, table, first_block, end_block, share). That many entries of `members`
+            attend to those blocks of the table, as their share of that number. The longest items come first.
+            Unused ones come last and have `members` 0.
+        members: the index of a sequence's first item in `StepPlan.decode_work`. One-dimensional.
+        prefixes: (blocks, first_record, shares) for each item of `decode_work`. The sequence's first `blocks`
+            are shared, and lie before its tokens. Share s leaves token t's record at first_record + s × count + t.
+    """
+
+    work: Array
+    members: Array
+    prefixes: Array
 
 
 @dataclass(frozen=True)
@@ -119,6 +147,7 @@ class StepPlan:
             `table` indexes a recurrent group's `blocks`, which hold only the entries that the step can use; so it
             may be negative. A *chunk* is a prefilling sequence's tokens within one block. `first_chunk` counts
             the chunks of the earlier sequences.
+        shared: None if too little is shared to be worth a kernel.
     """
 
     tokens: Array
@@ -128,19 +157,45 @@ class StepPlan:
     samples: Array
     max_query_tokens: int = 1
     recurrent_work: Array = None
+    shared: SharedPrefixes | None = None
+
+
+class SharingPolicy(NamedTuple):
+    """How the planner should cut up shared prefixes. The default is to look for none.
+
+    Attributes:
+        tile_tokens: the most tokens in a work item, counting `max_query_tokens` for each member.
+        wave: the items that the device runs at once.
+        min_saved_blocks: sharing must spare the device at least this many reads of a block.
+    """
+
+    tile_tokens: int = 0
+    wave: int = 0
+    min_saved_blocks: int = 0
+
+    def records(self, slots: int) -> int:
+        """The most that a step leaves. Where it would take more, the planner shares less."""
+        return SHARED_RUNS_PER_SLOT * slots + SHARED_WAVES * self.wave * self.tile_tokens
 
 
 @dataclass(frozen=True)
 class SplitPolicy:
     """How far the planner should split decoding sequences to fill the device.
 
-    With `total` blocks over all decoding sequences, one that holds `n` gets
+    With `total` unshared blocks over all decoding sequences, one that holds `n` gets
     `max(1, min(n * items // total, ceil(n / min_blocks)))` splits. A bucket of `rows` sequences
     therefore needs at most `rows + items` entries in `StepPlan.decode_work`.
     """
 
     items: int
     min_blocks: int
+    sharing: SharingPolicy = SharingPolicy()
+
+    @staticmethod
+    def common(policies: Sequence[SplitPolicy]) -> SplitPolicy:
+        """One that suits all the layers that use a plan."""
+        fewest = min(policies, key=lambda policy: policy.items, default=SplitPolicy(1, 1))
+        return replace(fewest, sharing=SharingPolicy(*map(min, zip(*(p.sharing for p in policies), strict=True))))
 
 
 SETTINGS = np.dtype(

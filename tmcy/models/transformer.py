@@ -76,11 +76,7 @@ class Transformer:
             device.deltanet_ops(shape, arena, max_tokens=max_tokens) for shape in declared.deltanet_shapes
         ]
         self.max_graph_tokens = self.ops.max_graph_tokens
-        self.split_policy = min(
-            (ops.split_policy for ops in self._attention_ops),
-            key=lambda policy: policy.items,
-            default=SplitPolicy(1, 1),
-        )
+        self.split_policy = SplitPolicy.common([ops.split_policy for ops in self._attention_ops])
         self.cache_specs = tuple(
             RecurrentCacheSpec(self._deltanet_ops[declared.deltanet_ops(shape)].state_bytes)
             if isinstance(shape, DeltaNetShape)

@@ -15,7 +15,7 @@ cdef class PersistentBatch:
 
     A request keeps its slot through preemption, so its state on the device never moves. The device owns
     each slot's length. The host schedules for an upper bound, and learns the true length at UPDATE.
-    `order` lists the slots in use by priority, and then oldest first.
+    `order` lists the slots in use by priority, and then oldest first until the scheduler moves one.
     """
 
     def __cinit__(self, int slots, phases):
@@ -51,7 +51,7 @@ cdef class PersistentBatch:
         sequence.salt.id, sequence.salt.variant, sequence.salt.adapter = salt.id, salt.variant, salt.adapter
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
-        sequence.drafts = 0
+        sequence.drafts, sequence.due = 0, -1
         sequence.last_step = self.next_step()
 
         cdef size_t place = self.order.size()
@@ -107,6 +107,7 @@ cdef class PersistentBatch:
 
     cdef void clear_step(self, ScheduledStep* step) noexcept nogil:
         step.rows.clear()
+        step.copies.clear()
         step.tokens = step.samples = step.logprob_entries = step.drafts = step.lookahead = 0
         step.processed = step.guided = step.has_eager_rows = step.has_outputs = False
         step.has_adapters = False

@@ -4,11 +4,13 @@ from libcpp.vector cimport vector
 from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.records cimport DecodeWork, PrefillWork, RecurrentWork, Row, ScheduledStep, Shape
+from tmcy.runtime.shared_prefixes cimport SharedPrefixFinder
 
 
 # Where each array of a plan starts, in bytes. The device writes the first two, and the host the others.
 cdef struct PlanOffsets:
-    size_t tokens, samples, rows, decode_work, prefill_work, recurrent_work, block_tables
+    size_t tokens, samples, rows, decode_work, prefill_work
+    size_t shared_work, shared_members, shared_prefixes, recurrent_work, block_tables
 
 
 # A row's decode attention, or one tile of its prefill attention.
@@ -20,6 +22,7 @@ cdef struct AttentionTask:
 
 cdef class Planner:
     cdef PersistentBatch batch
+    cdef SharedPrefixFinder sharing
     cdef int max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
     cdef size_t table_bytes
     cdef vector[int] recurrent, paged  # the cache groups of each kind

@@ -2,11 +2,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tmcy.runtime.batch import PersistentBatch
+from tmcy.runtime.shared_prefixes import SharedPrefixFinder
 
 class Planner:
     def __init__(
         self,
         batch: PersistentBatch,
+        sharing: SharedPrefixFinder,
         *,
         groups: int,
         window: int,

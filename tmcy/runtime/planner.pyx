@@ -5,7 +5,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from tmcy.runtime.records cimport (
-    BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Sequence, Token, cache_end, ceil_div, is_decoding
+    BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Sequence, SharedPrefix, SharedWork, Token, cache_end, ceil_div,
+    is_decoding,
 )
 
 
@@ -30,6 +31,7 @@ cdef class Planner:
     def __cinit__(
         self,
         PersistentBatch batch not None,
+        SharedPrefixFinder sharing not None,
         *,
         int groups,
         int window,
@@ -42,13 +44,15 @@ cdef class Planner:
         recurrent=(),
     ):
         cdef int rows = batch.sequences.size()
-        self.batch, self.recurrent = batch, sorted(recurrent)
+        self.batch, self.sharing, self.recurrent = batch, sharing, sorted(recurrent)
         self.paged = sorted(set(range(groups)) - set(recurrent))
         self.seen_blocks = ceil_div(window, BLOCK_TOKENS) + 1 if window else INT_MAX
         self.max_rows, self.max_tokens, self.max_samples = rows, max_tokens, max_samples
         self.split_items, self.split_min_blocks, self.max_graph_tokens = split_items, split_min_blocks, max_graph_tokens
         self.table_bytes = aligned(<size_t>rows * ceil_div(max_length, BLOCK_TOKENS) * sizeof(int32_t))
-        cdef Shape largest = Shape(rows, max_tokens, rows + split_items, most_tiles(self, max_tokens), max_samples, 1)
+        cdef Shape largest = Shape(
+            rows, max_tokens, rows + split_items, most_tiles(self, max_tokens), sharing.most_items(rows), max_samples, 1
+        )
         self.nbytes = lay_out(largest, self.recurrent.size()).block_tables + self.paged.size() * self.table_bytes
 
     def bind(self, mirrors):
@@ -60,7 +64,10 @@ cdef class Planner:
             self.device_address.push_back(mirror.device_address)
 
     def arrays(self, int phase, dict shape):
-        """A plan's int32 device arrays by name, with a record in each row. "block_tables" has one for each group."""
+        """A plan's int32 device arrays by name, with a record in each row.
+
+        "block_tables" has one for each group, and "shared" the three of `SharedPrefixes`, or none.
+        """
         cdef Shape sizes = shape
         cdef PlanOffsets at = lay_out(sizes, self.recurrent.size())
         buffer = self.mirrors[phase].device
@@ -72,12 +79,18 @@ cdef class Planner:
         start = at.recurrent_work + work_items * sizeof(RecurrentWork)
         tables = dict(zip(self.recurrent, view(start, self.recurrent.size(), 4 * state_entries(sizes))))
         tables.update(zip(self.paged, view(at.block_tables, self.paged.size(), self.table_bytes)))
+        shared = [] if not sizes.shared_items else [
+            view(at.shared_work, sizes.shared_items, sizeof(SharedWork)),
+            view(at.shared_members, sizes.rows, sizeof(int32_t)).reshape(-1),
+            view(at.shared_prefixes, sizes.decode_items, sizeof(SharedPrefix)),
+        ]
         return {
             "tokens": view(at.tokens, sizes.tokens, sizeof(Token)),
             "samples": view(at.samples, sizes.samples, sizeof(Sample)),
             "rows": view(at.rows, sizes.rows + 1, sizeof(Row)),
             "decode_work": view(at.decode_work, sizes.decode_items, sizeof(DecodeWork)),
             "prefill_work": view(at.prefill_work, sizes.prefill_items, sizeof(PrefillWork)),
+            "shared": shared,
             "recurrent_work": view(at.recurrent_work, work_items, sizeof(RecurrentWork)),
             "block_tables": [tables[group] for group in range(len(tables))],
         }
@@ -99,6 +112,11 @@ cdef class Planner:
         self.write_decode_work(step, <DecodeWork*>(plan + at.decode_work))
         self.write_prefill_work(step, <PrefillWork*>(plan + at.prefill_work))
         self.write_rows(step, <Row*>(plan + at.rows))
+        if step.shape.shared_items:
+            self.sharing.write(
+                step, <SharedWork*>(plan + at.shared_work), <int32_t*>(plan + at.shared_members),
+                <SharedPrefix*>(plan + at.shared_prefixes),
+            )
         if self.recurrent.size():
             self.write_recurrent_work(step, work, <int32_t*>(work + step.shape.rows))
         phase.uploads.c_add(target + at.rows, source + at.rows, at.block_tables - at.rows)
@@ -112,18 +130,19 @@ cdef class Planner:
     cdef int divide(self, ScheduledStep* step) except -1 nogil:
         """Cut the step's attention into tasks, and give it its exact shape."""
         cdef Row* row
-        cdef int index, blocks, tile, offset, end, table = 0, items = 0, query_tokens = 1
+        cdef int index, blocks, tile, offset, end, table = 0, items = 0, shared_items = 0
+        cdef int query_tokens = 1 + step.drafts if verifies_drafts(step) else 1
         cdef int64_t total = 0, claim
+        if self.sharing.find(step, self.batch.sequences.data(), self.max_rows, query_tokens):
+            shared_items = self.sharing.most_items(step.rows.size())
         self.decodes.clear()
         self.tiles.clear()
         for index in range(<int>step.rows.size()):
             row = &step.rows[index]
-            blocks = ceil_div(row.position + row.count, BLOCK_TOKENS)
+            blocks = ceil_div(row.position + row.count, BLOCK_TOKENS) - self.sharing.shared_blocks[index]
             if is_decoding(row):
                 self.decodes.push_back(AttentionTask(min(blocks, self.seen_blocks), index, 0))
                 total += self.decodes.back().weight
-                if row.count > 1:
-                    query_tokens = 1 + step.drafts
             else:
                 for tile in range(ceil_div(row.count, PREFILL_TILE)):
                     offset = tile * PREFILL_TILE
@@ -142,7 +161,9 @@ cdef class Planner:
                 row.items = min(claim // total, ceil_div(task.weight, self.split_min_blocks))
                 task.weight = ceil_div(task.weight, row.items)
             items += row.items
-        step.shape = Shape(step.rows.size(), step.tokens, items, self.tiles.size(), step.samples, query_tokens)
+        step.shape = Shape(
+            step.rows.size(), step.tokens, items, self.tiles.size(), shared_items, step.samples, query_tokens
+        )
         return 0
 
     cdef Shape bucket(self, Shape exact) noexcept nogil:
@@ -163,7 +184,8 @@ cdef class Planner:
             rows, tiles = min(rows, self.max_rows, tokens), min(tiles, most_tiles(self, tokens))
         cdef int items = rows + self.split_items if exact.decode_items else 0
         cdef int samples = min(rows * exact.query_tokens, self.max_samples, tokens) if exact.samples else 0
-        return Shape(rows, tokens, items, tiles, samples, exact.query_tokens)
+        cdef int shared_items = self.sharing.most_items(rows) if exact.shared_items else 0
+        return Shape(rows, tokens, items, tiles, shared_items, samples, exact.query_tokens)
 
     cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil:
         cdef AttentionTask* task
@@ -275,10 +297,23 @@ cdef PlanOffsets lay_out(Shape shape, size_t recurrent_groups) noexcept nogil:
     at.rows = at.samples + aligned(shape.samples * sizeof(Sample))
     at.decode_work = at.rows + aligned((shape.rows + 1) * sizeof(Row))
     at.prefill_work = at.decode_work + aligned(shape.decode_items * sizeof(DecodeWork))
-    at.block_tables = at.recurrent_work = at.prefill_work + aligned(shape.prefill_items * sizeof(PrefillWork))
+    at.recurrent_work = at.shared_work = at.prefill_work + aligned(shape.prefill_items * sizeof(PrefillWork))
+    at.shared_members = at.shared_work + aligned(shape.shared_items * sizeof(SharedWork))
+    at.shared_prefixes = at.shared_members + aligned(shape.rows * sizeof(int32_t))
+    if shape.shared_items:
+        at.recurrent_work = at.shared_prefixes + aligned(shape.decode_items * sizeof(SharedPrefix))
+    at.block_tables = at.recurrent_work
     if recurrent_groups:  # their tables follow their work
         at.block_tables += aligned(shape.rows * sizeof(RecurrentWork) + recurrent_groups * 4 * state_entries(shape))
     return at
+
+
+cdef bint verifies_drafts(const ScheduledStep* step) noexcept nogil:
+    cdef size_t index
+    for index in range(step.rows.size() if step.drafts else 0):
+        if step.rows[index].samples > 1:
+            return True
+    return False
 
 
 cdef inline size_t state_entries(Shape shape) noexcept nogil:

@@ -10,6 +10,8 @@ cdef enum:
     PREFILL_TILE = 128
     PADDING = -1
     MAX_DRAFTS = 15
+    SHARED_WAVES = 3
+    SHARED_RUNS_PER_SLOT = 4
 
 
 cdef struct Row:
@@ -26,6 +28,14 @@ cdef struct DecodeWork:
 
 cdef struct PrefillWork:
     int32_t token, position, table, count
+
+
+cdef struct SharedWork:
+    int32_t first_member, members, table, first_block, end_block, share
+
+
+cdef struct SharedPrefix:
+    int32_t blocks, first_record, shares
 
 
 cdef struct RecurrentWork:
@@ -69,6 +79,9 @@ cdef struct Sequence:
     int recompute_past  # on growing past this length it starts again, as `later_variant`; INT_MAX for never
     int64_t later_variant
     int64_t priority
+    int64_t due  # its place among the prompts of its priority, on the scheduler's count of prefilled tokens; -1 at first
+    bint interrupts  # it arrived while others were streaming
+    bint waited_for_twin
     int pending  # the most tokens that the steps in flight can add
     int rows_in_flight
     int64_t last_step  # the slot is in use until this step has been read
@@ -100,12 +113,18 @@ cdef struct Shape:
     int tokens
     int decode_items
     int prefill_items
+    int shared_items
     int samples
     int query_tokens  # the most in a decoding row
 
 
+cdef struct BlockCopy:
+    int source, target
+
+
 cdef struct ScheduledStep:
     vector[Row] rows
+    vector[BlockCopy] copies  # made in this order, before its kernels
     int tokens
     int samples
     int logprob_entries

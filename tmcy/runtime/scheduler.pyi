@@ -5,7 +5,7 @@ from tmcy.runtime.metrics_board import MetricsBoard
 
 class Scheduler:
     def __init__(
-        self, batch: PersistentBatch, cache: CacheManager, prefill_budget: int, policy: DraftPolicy
+        self, batch: PersistentBatch, cache: CacheManager, policy: DraftPolicy, *, prefill_budget: int, short_step: int
     ) -> None: ...
     @property
     def batch(self) -> PersistentBatch: ...

@@ -1,10 +1,17 @@
 """Chooses what each step computes. It counts tokens and blocks, and touches no tensor."""
 
 from libc.limits cimport INT_MAX
+from libc.stdint cimport int32_t
+from libc.string cimport memcmp
 
 from tmcy.runtime.progress cimport NOT_FINITE, NOTHING_ALLOWED, Progress
-from tmcy.runtime.records cimport cache_end, is_decoding, upper_length
+from tmcy.runtime.records cimport BLOCK_TOKENS, Salt, cache_end, is_decoding, upper_length
 from tmcy.runtime.sync cimport unix_microseconds
+
+cdef enum:
+    STREAMING_TOKENS = 8  # a sequence that has generated this many is streaming: its own burst of prompts has passed
+    PATIENCE = 2  # for each of a prompt's uncached tokens, later prompts of this many tokens may go first
+    MIN_COPIED_TOKENS = 16
 
 
 cdef class Scheduler:
@@ -16,27 +23,39 @@ cdef class Scheduler:
     whatever the cache has kept. The first sequence therefore always advances, provided that the pool
     holds its peak.
 
+    A prompt that arrives while others are streaming must not stall them: it fills steps only up to
+    `short_step` tokens, and short prompts pass long ones, for a bounded time. Prompts that arrive together, as
+    an offline job's do, keep their order and the whole budget.
+
+    A *twin* has the same prompt as the sequence before it, as samples of one prompt do. It starts a step
+    later, from a copy of that one's last block, and computes only its last token.
+
     A step is scheduled before the previous one is read, so positions and blocks are for upper bounds.
     Each step leaves as many drafts as `policy` says, and the next verifies them.
     """
 
-    def __cinit__(self, PersistentBatch batch not None, CacheManager cache not None, int prefill_budget,
-                  DraftPolicy policy not None):
+    def __cinit__(self, PersistentBatch batch not None, CacheManager cache not None, DraftPolicy policy not None, *,
+                  int prefill_budget, int short_step):
         self.batch = batch
         self.cache = cache
         self.board = MetricsBoard()
-        self.prefill_budget, self.policy = prefill_budget, policy
+        self.prefill_budget, self.short_step, self.policy = prefill_budget, short_step, policy
         self.report()
 
     cdef int schedule(self, ScheduledStep* step) except -1 nogil:
-        cdef int budget = self.prefill_budget
-        cdef int rank, slot, count
+        cdef int budget = self.prefill_budget, withheld = self.withheld_budget()
+        cdef int rank, slot, count, room
         cdef bint may_start = True
         cdef Sequence* sequence
+        cdef Sequence* twin
+        cdef Sequence* previous = NULL  # the latest that is running, and what it held before this step
+        cdef int previous_computed = 0
         self.reclaim()
+        self.place_arrivals()
         self.batch.clear_step(step)
         step.drafts = self.policy.choose(&self.batch.tally, self.batch.order.size(), self.context)
-        step.lookahead, self.context = self.policy.lookahead, 0
+        step.lookahead = self.policy.lookahead
+        self.context = self.streaming_tokens = 0
         for rank in range(<int>self.batch.order.size()):
             slot = self.batch.order[rank]
             sequence = &self.batch.sequences[slot]
@@ -44,12 +63,23 @@ cdef class Scheduler:
                 continue
             if upper_length(sequence) > sequence.recompute_past and not self.recompute(sequence):
                 continue
+            room = max(0, budget - withheld) if sequence.interrupts else budget
             if not sequence.running:
-                may_start = may_start and budget and self.start(sequence, rank, budget)
+                may_start = may_start and room
                 if not may_start:
                     continue
+                twin = previous if self.cache.can_rewind and are_twins(sequence, previous) else <Sequence*>NULL
+                if twin and previous_computed < twin.prompt_length - 1:
+                    if not sequence.waited_for_twin:
+                        sequence.waited_for_twin = True
+                        continue
+                    twin = NULL
+                may_start = self.start(step, sequence, twin, rank, room)
+                if not may_start:
+                    continue
+            previous, previous_computed = sequence, sequence.computed
             if sequence.computed + 1 < upper_length(sequence):
-                count = self.chunk_size(sequence, budget)
+                count = self.chunk_size(sequence, room)
                 budget -= count
             elif sequence.drafts:
                 count = min(1 + min(sequence.drafts, step.drafts), room_for_samples(sequence))
@@ -59,7 +89,43 @@ cdef class Scheduler:
                 self.add_row(step, slot, count)
             else:
                 may_start = False
+        self.prefilled += self.prefill_budget - budget
         return 0
+
+    cdef int withheld_budget(self) noexcept nogil:
+        """What the prompts that interrupt streams may not use of a step's budget."""
+        cdef int allowed = max(self.short_step - self.streaming_tokens, self.short_step // 2)
+        return max(0, self.prefill_budget - allowed) if self.streaming_tokens else 0
+
+    cdef void place_arrivals(self) noexcept nogil:
+        """Move each new sequence that interrupts streams ahead of the prompts that are due later."""
+        cdef int rank, place, slot, known
+        cdef Sequence* sequence
+        cdef Sequence* other
+        if self.placed == self.batch.admitted:
+            return
+        self.placed = self.batch.admitted
+        for rank in range(<int>self.batch.order.size()):
+            slot = self.batch.order[rank]
+            sequence = &self.batch.sequences[slot]
+            if sequence.due >= 0:
+                continue
+            sequence.due, sequence.interrupts = self.prefilled, self.streaming_tokens > 0
+            sequence.waited_for_twin = False
+            if not sequence.interrupts:
+                continue
+            known = self.cache.known_tokens(sequence)
+            sequence.due += PATIENCE * (sequence.prompt_length - known)
+            place = rank
+            while place:
+                other = &self.batch.sequences[self.batch.order[place - 1]]
+                if other.priority != sequence.priority or other.due <= sequence.due:
+                    break
+                if start_alike(sequence, other, known + BLOCK_TOKENS):  # it is about to compute what this one needs
+                    break
+                self.batch.order[place] = self.batch.order[place - 1]
+                place -= 1
+            self.batch.order[place] = slot
 
     cdef int reclaim(self) except -1 nogil:
         """Take back the blocks of the sequences that have just ended."""
@@ -90,14 +156,20 @@ cdef class Scheduler:
         figures.active_blocks, figures.cached_blocks = self.cache.pool.active, self.cache.pool.cached
         self.board.publish()
 
-    cdef int start(self, Sequence* sequence, int rank, int budget) except -1 nogil:
+    cdef int start(self, ScheduledStep* step, Sequence* sequence, const Sequence* twin, int rank,
+                   int budget) except -1 nogil:
         """Give a sequence its cached prefix and blocks for its first chunk. 0 if it must wait."""
         if sequence.rows_in_flight:  # it was preempted, and the host has yet to learn its length
             return 0
         self.cache.start(sequence)
+        cdef bint copies = twin != NULL and self.cache.can_copy_last_block(sequence, twin)
+        if copies:
+            sequence.computed = sequence.prompt_length - 1
         if not self.make_room(sequence, rank, self.chunk_size(sequence, budget), True):
             self.cache.release(sequence)
             return 0
+        if copies:
+            self.cache.copy_last_block(sequence, twin, step.copies)
         if (<Progress>sequence.progress).metrics.scheduled.set_once(unix_microseconds()):
             (<Progress>sequence.progress).metrics.cached.store(sequence.computed)
             self.board.current.prompt_tokens += sequence.prompt_length
@@ -151,9 +223,30 @@ cdef class Scheduler:
         if not samples:
             self.board.current.partial_prefills += 1
         self.batch.add_row(step, slot, count, samples if length < sequence.max_length else 0)
+        if samples:
+            sequence.due = min(sequence.due, self.prefilled)
         sequence.drafts = step.drafts if samples and takes_drafts(sequence) else 0
         self.context += sequence.computed
+        if samples and <int>sequence.keys.size() >= sequence.prompt_length + STREAMING_TOKENS:
+            self.streaming_tokens += samples
         return 0 if is_decoding(&step.rows.back()) else self.cache.share_prefill(sequence)
+
+
+cdef bint start_alike(const Sequence* one, const Sequence* other, int tokens) noexcept nogil:
+    """Whether their first `tokens` have the same cache."""
+    if min(one.keys.size(), other.keys.size()) < <size_t>tokens or memcmp(&one.salt, &other.salt, sizeof(Salt)):
+        return False
+    return memcmp(one.keys.const_data(), other.keys.const_data(), tokens * sizeof(int32_t)) == 0
+
+
+cdef bint are_twins(const Sequence* sequence, const Sequence* other) noexcept nogil:
+    """Whether a copy of the other's last block would spare a new sequence enough tokens."""
+    cdef int copied = sequence.prompt_length - 1
+    if other == NULL or other.prompt_length != <int>sequence.keys.size() or other.max_length <= copied + 2:
+        return False
+    if other.prompt_length != sequence.prompt_length or sequence.outputs_from < copied:
+        return False
+    return copied % BLOCK_TOKENS >= MIN_COPIED_TOKENS and start_alike(sequence, other, copied)
 
 
 cdef inline bint is_spent(const Sequence* sequence) noexcept nogil:

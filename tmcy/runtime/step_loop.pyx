@@ -45,6 +45,7 @@ cdef class StepLoop:
     It calls `host` for what only Python can do, and a steady decode step needs none of that:
 
         host.admit(phase)                requests wait and a slot is vacant
+        host.copy_blocks(copies)         new sequences start from copies of others' blocks
         host.capture(descriptor)         a graph is needed for the first time; returns its address
         host.destroy(address)            `max_graphs` are kept, and this is the least recently used
         host.launch(descriptor, rows)    the step is too large for a graph, or `rows` need the host in mid-pass
@@ -52,7 +53,7 @@ cdef class StepLoop:
         host.write_outputs(phase, rows)  after the step's kernels, the callers of `rows` want outputs
         host.release(slots)              requests with a grammar or arrays leave; returns those that overflowed
 
-    A descriptor is a `BatchDescriptor` and a row a `Row`, each as a dict.
+    A descriptor is a `BatchDescriptor`, a row a `Row` and a copy a `BlockCopy`, each as a dict.
 
     With `lockstep` it is one of several loops that must make the same steps. They do, given the same
     new requests and interruptions, so each turn calls `admit` and then
@@ -179,6 +180,8 @@ cdef class StepLoop:
         if step.tokens:
             self.planner.pack(phase)
         phase.c_upload()
+        if not step.copies.empty():
+            self.copy_blocks(step)
         if step.guided:
             # The masks depend on the previous step's tokens. The model's pass hides both reading and masking.
             self.launch(phase, model)
@@ -263,6 +266,11 @@ cdef class StepLoop:
                 endings.append((slot, ending))
         for slot, ending in self.host.agree(endings):
             self.batch.c_end(slot, ending)
+        return 0
+
+    cdef int copy_blocks(self, ScheduledStep* step) except -1 with gil:
+        self.called_python = True
+        self.host.copy_blocks(step.copies)
         return 0
 
     cdef int capture(self, BatchDescriptor descriptor) except -1 with gil:

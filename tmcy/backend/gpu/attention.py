@@ -13,13 +13,14 @@ from tmcy.backend.gpu.attention_tiling import ROTARY
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
 from tmcy.backend.gpu.tma import token_map
 from tmcy.backend.interface import Arena
-from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SplitPolicy, StepPlan
+from tmcy.backend.layouts import BLOCK_TOKENS, PREFILL_TILE, Array, SharedPrefixes, SharingPolicy, SplitPolicy, StepPlan
 from tmcy.backend.rounding import ceil_div
 
 if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 PREPARE_TOKENS = 4  # to a thread block
+MIN_SAVED_BYTES = 64 << 20  # of a layer's cache. For less, L2 serves shared prefixes as fast as another kernel would
 
 
 def _place_fields(places: HeadPlaces) -> dict[str, Any]:
@@ -79,14 +80,20 @@ class CudaAttentionOps(CudaPagedOps):
         )
         self._prefill = tiling.prefill_tiling(shape, launcher.target)
         self._prepare, self._norms = tiling.prepare(shape), tiling.projection_norms(shape)
-        tilings = self._decode_one, self._decode_several, self._prefill
-        launcher.load([ROTARY, self._prepare, self._norms, *(each.variant for each in tilings)])
+        self._shared = tiling.shared_tiling(shape, bytes_per_block=launcher.shared_bytes_per_block)
+        variants = [ROTARY, self._prepare, self._norms, self._prefill.variant, self._shared.variant]
+        for decode in self._decode_one, self._decode_several:
+            variants += decode.variant, decode.after_sharing
+        launcher.load(variants)
 
         # One wave of blocks, and no share smaller than the ring, which fills before the wait anyway.
         one = self._decode_one
         wave = one.resident * launcher.multiprocessors // (shape.kv_heads * one.row_tiles)
-        policy = SplitPolicy(max(1, wave), ceil_div(one.ring_tokens, BLOCK_TOKENS))
-        super().__init__(launcher, tiling.block_bytes(shape), policy, max_rows, max_query_tokens)
+        block_bytes, shared_wave = tiling.block_bytes(shape), max(1, launcher.multiprocessors // shape.kv_heads)
+        sharing = SharingPolicy(self._shared.rows // shape.group, shared_wave, MIN_SAVED_BYTES // block_bytes)
+        policy = SplitPolicy(max(1, wave), ceil_div(one.ring_tokens, BLOCK_TOKENS), sharing)
+        super().__init__(launcher, block_bytes, policy, max_rows, max_query_tokens)
+        self._shared_records = arena.empty((sharing.records(max_rows), shape.heads, self._stored_dim + 8), np.float32)
         items = self._max_items
         self._partials = arena.empty((items, max_query_tokens * shape.heads, self._stored_dim + 8), np.float32)
         self._arrivals = arena.zeros((items, shape.kv_heads, self._decode_several.row_tiles), np.int32)
@@ -125,8 +132,10 @@ class CudaAttentionOps(CudaPagedOps):
         # kernel lets it start after the cache write has ended.
         if len(plan.prefill_work):
             self._attend_prefill(layer, plan.prefill_work)
+        if shared := None if attention.window else plan.shared:
+            self._attend_shared(layer, shared, plan)
         if len(plan.decode_work):
-            self._attend_decode(layer, plan.decode_work, plan.max_query_tokens)
+            self._attend_decode(layer, shared, plan)
 
     def _layer(
         self, qkv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan, out: Array
@@ -173,13 +182,30 @@ class CudaAttentionOps(CudaPagedOps):
             **layer,
         )
 
-    def _attend_decode(self, layer: dict[str, Any], work: Array, tokens: int) -> None:
-        decode = self._decode_one if tokens == 1 else self._decode_several
-        self._launcher.kernel(decode.variant, "attend_decode")(
-            (self._shape.kv_heads * decode.row_tiles, len(work)),
+    def _attend_shared(self, layer: dict[str, Any], shared: SharedPrefixes, plan: StepPlan) -> None:
+        self._launcher.kernel(self._shared.variant, "attend_shared")(
+            (self._shape.kv_heads, self.split_policy.sharing.wave),
+            256,
+            shared_bytes=self._shared.shared_bytes,
+            work=shared.work,
+            members=shared.members,
+            prefixes=shared.prefixes,
+            decode_work=plan.decode_work,
+            records=self._shared_records,
+            items=len(shared.work),
+            query_tokens=plan.max_query_tokens,
+            **layer,
+        )
+
+    def _attend_decode(self, layer: dict[str, Any], shared: SharedPrefixes | None, plan: StepPlan) -> None:
+        decode = self._decode_one if plan.max_query_tokens == 1 else self._decode_several
+        self._launcher.kernel(decode.after_sharing if shared else decode.variant, "attend_decode")(
+            (self._shape.kv_heads * decode.row_tiles, len(plan.decode_work)),
             128,
             shared_bytes=decode.shared_bytes,
-            work=work,
+            work=plan.decode_work,
+            prefixes=shared and shared.prefixes,
+            shared_records=self._shared_records,
             partials=self._partials,
             arrivals=self._arrivals,
             **layer,

@@ -33,6 +33,7 @@ class DecodeTiling(NamedTuple):
     resident: int  # thread blocks to an SM
     ring_tokens: int
     row_tiles: int  # thread blocks to a KV head of a work item
+    after_sharing: Variant  # for a step with shared prefixes
 
 
 class PrefillTiling(NamedTuple):
@@ -90,10 +91,18 @@ def decode_tiling(shape: AttentionShape, max_tokens: int, *, bytes_per_block: in
         raise ValueError(f"head_dim is {shape.head_dim}; this GPU has too little shared memory for it")
     row_tiles = ceil_div(max_tokens * shape.group, MMA_ROWS)
     macros = {"STAGES": stages, "BLOCKS_PER_SM": resident, "MAX_TOKENS": max_tokens, "ROW_TILES": row_tiles}
-    bidirectional = shape.bidirectional and max_tokens > 1
-    variant = _variant("decode.cu", shape, WRITES_CACHE=shape.writes_cache, BIDIRECTIONAL=bidirectional, **macros)
+    macros |= {"WRITES_CACHE": shape.writes_cache, "BIDIRECTIONAL": shape.bidirectional and max_tokens > 1}
+    alone, sharing = (_variant("decode.cu", shape, SHARING=flag, **macros) for flag in (0, 1))
     ring_tokens = stages * BLOCK_TOKENS * _slice_dim(shape) // width
-    return DecodeTiling(variant, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens, row_tiles)
+    return DecodeTiling(alone, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens, row_tiles, sharing)
+
+
+def shared_tiling(shape: AttentionShape, *, bytes_per_block: int) -> PrefillTiling:
+    width, stage_bytes = stored_dim(shape), _pair_bytes(shape, _slice_dim(shape))
+    rows = PREFILL_TILE * _slice_dim(shape) // width
+    other_bytes = rows * width * 2 + ALIGNMENT_BYTES
+    stages = min(4, (bytes_per_block - other_bytes) // stage_bytes)
+    return PrefillTiling(_variant("shared.cu", shape, STAGES=stages), stages * stage_bytes + other_bytes, rows)
 
 
 def prefill_tiling(shape: AttentionShape, target: Target) -> PrefillTiling:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tmcy.backend.interface import Arena
-from tmcy.backend.layouts import BLOCK_TOKENS
+from tmcy.backend.layouts import BLOCK_TOKENS, Array
 from tmcy.backend.rounding import ceil_div
 from tmcy.core.cache_spec import CacheSpec, LayerCache, PagedCacheSpec
 from tmcy.runtime.cache.groups import CacheGroup, RecurrentGroup, WindowGroup
@@ -29,6 +29,7 @@ class CacheLayout:
     Attributes:
         groups: in the order of `LayerCache.group`.
         recurrent: the indices of the recurrent groups.
+        full_group: the index of a group of attention without a window, or -1.
         block_bytes: of one block of the pool.
         window: the most positions that a token sees in any attention layer, or 0 for all.
     """
@@ -49,13 +50,14 @@ class CacheLayout:
             start = used % per_lane * spec.block_bytes
             self._places.append((group, used // per_lane, slice(start, start + spec.block_bytes)))
         self.recurrent = [i for i, group in enumerate(self.groups) if isinstance(group, RecurrentGroup)]
+        self.full_group = next((i for i, group in enumerate(self.groups) if type(group) is CacheGroup), -1)
         windows = [spec.window for spec in specs if isinstance(spec, PagedCacheSpec)]
         self.window = max(windows) if windows and all(windows) else 0
 
-    def allocate(self, arena: Arena, blocks: int) -> list[LayerCache]:
-        """Each layer's view of a new pool."""
+    def allocate(self, arena: Arena, blocks: int) -> tuple[Array, list[LayerCache]]:
+        """A new pool, and each layer's view of it."""
         pool = arena.empty((self._lanes, blocks, self._lane_bytes), np.uint8)
-        return [LayerCache(group, pool[lane, :, part]) for group, lane, part in self._places]
+        return pool, [LayerCache(group, pool[lane, :, part]) for group, lane, part in self._places]
 
     def longest_sequence(self, blocks: int, limit: int) -> int:
         """The greatest length, up to `limit`, that a pool of that many blocks can bring to its end."""

@@ -12,7 +12,7 @@ from tmcy.comm.host_comm import CommError
 from tmcy.core.engine_config import TurbomindEngineConfig
 from tmcy.core.request import RequestState
 from tmcy.engine.worker.executor import ModelExecutor, RankGroups
-from tmcy.engine.worker.limits import SLOW, Limits, cache_entries, size_text
+from tmcy.engine.worker.limits import SLOW, Limits, cache_entries, short_step_tokens, size_text
 from tmcy.engine.worker.weight_store import WeightStore
 from tmcy.generation.guided_decoding import Grammars
 from tmcy.runtime.cache.manager import CacheManager
@@ -54,7 +54,8 @@ class Engine(ABC):
             group.barrier(patience)  # ranks that share a device must all have their workspaces by now
             entries = cache_entries(config, device, layout.block_bytes * len(layout.groups))
             blocks = group.all_reduce(entries, "min") * len(layout.groups)
-            self._executor.model.bind_caches(layout.allocate(self.cache, blocks))
+            self._executor.allocate_cache(self.cache, blocks)
+            short_step = group.all_reduce(short_step_tokens(store.weights), "min")
             group.barrier(patience)
         except BaseException:
             if hasattr(self, "_executor"):
@@ -65,7 +66,9 @@ class Engine(ABC):
         self.session_len = layout.longest_sequence(blocks, self.limits.session_len)
         self._cache_manager = CacheManager(layout.groups, blocks)
         batch, policy = self._executor.batch, self._executor.model.draft_policy
-        scheduler = Scheduler(batch, self._cache_manager, self.limits.prefill_tokens, policy)
+        scheduler = Scheduler(
+            batch, self._cache_manager, policy, prefill_budget=self.limits.prefill_tokens, short_step=short_step
+        )
         self.board = scheduler.board
         self._loop = StepLoop(*queues, scheduler, self._executor.planner, lockstep=group.n_ranks > 1)
         self._thread = threading.Thread(target=self._serve, name="tmcy-engine", daemon=True)

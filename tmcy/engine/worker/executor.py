@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tmcy.backend.interface import Arena, Device, Handle
-from tmcy.backend.layouts import Row, StepPlan
+from tmcy.backend.layouts import Row, SharedPrefixes, SplitPolicy, StepPlan
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.cache_spec import PagedCacheSpec
@@ -28,6 +28,7 @@ from tmcy.models.lora.selector import HAS_ADAPTERS
 from tmcy.models.output_processor import OVERFLOWED_SLOTS
 from tmcy.runtime.batch_copy import BatchCopy
 from tmcy.runtime.planner import Planner
+from tmcy.runtime.shared_prefixes import SharedPrefixFinder
 
 _SPARE_STAGING = 1 << 20
 """Bytes of new requests' state that one step can upload, beyond those of the largest request."""
@@ -89,9 +90,10 @@ class ModelExecutor:
         self.cache_layout = CacheLayout(self.model.cache_specs)
         if store.speculation and not all(isinstance(spec, PagedCacheSpec) for spec in self.model.cache_specs):
             raise ValueError("speculative_config is not supported with recurrent layers, which cannot undo a draft")
-        split = min((model.split_policy for model in self.model.transformers), key=lambda policy: policy.items)
+        split = SplitPolicy.common([model.split_policy for model in self.model.transformers])
         self.planner = Planner(
             self.batch,
+            SharedPrefixFinder(self.cache_layout.full_group, *split.sharing),
             groups=len(self.cache_layout.groups),
             recurrent=self.cache_layout.recurrent,
             window=self.cache_layout.window,
@@ -121,6 +123,15 @@ class ModelExecutor:
     def agree(self, endings: list[tuple[int, int]]) -> list[tuple[int, int]]:
         return self._source.agree(endings)
 
+    def allocate_cache(self, arena: Arena, blocks: int) -> None:
+        pool, caches = self.cache_layout.allocate(arena, blocks)
+        self.model.bind_caches(caches)
+        self._pool = pool.view(np.int64)
+
+    def copy_blocks(self, copies: Sequence[Record]) -> None:
+        for copy in copies:
+            self._device.copy(self._pool[:, copy["source"]], out=self._pool[:, copy["target"]])
+
     def capture(self, descriptor: Record) -> int:
         graph = self._device.capture(partial(self.launch, descriptor, ()))
         self._graphs[graph.ptr] = graph
@@ -134,6 +145,7 @@ class ModelExecutor:
         arrays = self.planner.arrays(phase, shape)
         env = TensorMap({ROWS: arrays.pop("rows"), SAMPLES: arrays["samples"], HOST_ROWS: _as_rows(rows)})
         tables = arrays.pop("block_tables")
+        arrays["shared"] = SharedPrefixes(*arrays["shared"]) if arrays["shared"] else None
         env[PLANS] = [StepPlan(**arrays, blocks=table, max_query_tokens=shape["query_tokens"]) for table in tables]
         env[FEATURES] = Features(descriptor["processed"], descriptor["logprobs"], descriptor["guided"])
         env[DRAFTS] = descriptor["drafts"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.core.engine_config import TurbomindEngineConfig
+from tmcy.models.weights.model_weights import ModelWeights
 
 SLOW = 10
 """Loading, sleeping, waking and updating may take this many times `rank_timeout`."""
@@ -17,6 +18,9 @@ MAX_SHARED_BLOCKS = 2**18
 
 MAX_VERIFIED_TOKENS = 512
 """Drafts never bring a step beyond this many rows of logits. So large a step is bound by arithmetic."""
+
+SHORT_STEP_WORK = 11 * 10**12
+"""The multiply-adds of a short step, which an H100 does in about 35 ms."""
 
 CPU_CACHE_BYTES = 2 << 30
 """On the CPU, a share of free memory never gives more than this, unless `cache_max_bytes` does."""
@@ -52,6 +56,13 @@ def default_batch_size(device: Device) -> int:
         return 64
     words = re.findall(r"\w+", device.name)
     return next((size for card, size in _BATCH_SIZES.items() if card in words), 128)
+
+
+def short_step_tokens(weights: ModelWeights) -> int:
+    """The tokens of a step that streaming requests can bear to wait for: 1,536 on an 8B model."""
+    layers = weights.config.layers
+    tokens = SHORT_STEP_WORK // max(1, weights.decoder.declared.gemm_shapes(layers, 0).layer_weights * layers)
+    return min(max(512, tokens // 256 * 256), 1 << 30)
 
 
 def cache_entries(config: TurbomindEngineConfig, device: Device, block_bytes: int) -> int:

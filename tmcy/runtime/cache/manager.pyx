@@ -64,6 +64,34 @@ cdef class CacheManager:
         self.running += 1
         return 0
 
+    cdef int known_tokens(self, const Sequence* sequence) noexcept nogil:
+        """How many of its first tokens the prefix tree knows. Their blocks may be gone."""
+        cdef int node = NONE, known = 0
+        while known + BLOCK_TOKENS < <int>sequence.keys.size():
+            node = self.tree.find(sequence.salt, node, &sequence.keys[known])
+            if node == NONE:
+                break
+            known += BLOCK_TOKENS
+        return known
+
+    cdef bint can_copy_last_block(self, const Sequence* sequence, const Sequence* twin) noexcept nogil:
+        """Whether a sequence that has just started lacks only its prompt's last block, and the twin holds that."""
+        cdef int entry = (sequence.prompt_length - 1) // BLOCK_TOKENS
+        cdef size_t group
+        for group in range(self.groups.size()):
+            if twin.tables[group].first_held > entry:
+                return False
+        return sequence.computed == entry * BLOCK_TOKENS
+
+    cdef int copy_last_block(self, const Sequence* sequence, const Sequence* twin,
+                             vector[BlockCopy]& copies) except -1 nogil:
+        """List the copies, once the sequence has reserved its own blocks."""
+        cdef int entry = (sequence.prompt_length - 1) // BLOCK_TOKENS
+        cdef size_t group
+        for group in range(self.groups.size()):
+            copies.push_back(BlockCopy(twin.tables[group].blocks[entry], sequence.tables[group].blocks[entry]))
+        return 0
+
     cdef int fitting_chunk(self, const Sequence* sequence, int count) noexcept nogil:
         """`count` tokens of a prompt, or fewer if its windows and that many together would exceed the pool."""
         cdef int peak, length = min(<int>sequence.keys.size() + MAX_DRAFTS + 1, sequence.max_length)
