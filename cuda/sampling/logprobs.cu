@@ -17,8 +17,11 @@ INLINE void report(const Distribution& distribution, int vocab, int chosen, int 
     __shared__ int found;
     if (threadIdx.x == 0) found = 0;
     LogitsRow row(distribution.logits, vocab);
-    for (int first = threadIdx.x / 32 * 4; first < row.chunks; first += THREADS / 32 * 4)
-        find_chunk_maxima<4>(row.logits, vocab, first, row.maxima);
+    for (int first = 0; first < row.chunks; first += THREADS / ChunkShare::LANES) {
+        const ChunkShare share(row.logits, vocab, first + threadIdx.x / ChunkShare::LANES);
+        const u32 top_key = share.top_key();
+        if (threadIdx.x % ChunkShare::LANES == 0 && share.chunk < row.chunks) row.maxima[share.chunk] = top_key;
+    }
     row.open();
 
     const float temperature = distribution.temperature;

@@ -12,32 +12,64 @@
 
 constexpr int THREADS = 512;
 constexpr int CHUNK = 128;
+constexpr float WHOLE = 0x1p31f;  // a probability of 1, as a weight
 
 // Orders by key, and then by falling token id.
 INLINE u64 ranked(u32 key, int token) { return u64(key) << 32 | u32(~token); }
 INLINE int token_of(u64 rank) { return ~u32(rank); }
 
-// A warp finds the largest keys of chunks first .. first + COUNT - 1.
-template <int COUNT>
-INLINE void find_chunk_maxima(const float* logits, int vocab, int first, u32* maxima) {
-    float values[COUNT * 4];
+// NaN if any of them is.
+INLINE float largest(const float (&quad)[4]) {
+    float top = quad[0];
 #pragma unroll
-    for (int i = 0; i < COUNT * 4; ++i) {
-        const int token = first * CHUNK + i * 32 + lane_index();
-        values[i] = token < vocab ? logits[token] : -INF;
-    }
-#pragma unroll
-    for (int c = 0; c < COUNT; ++c) {
-        u32 key = 0;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) key = max(key, key_of(values[4 * c + i]));
-        key = __reduce_max_sync(ALL_LANES, key);
-        if (lane_index() == 0 && (first + c) * CHUNK < vocab) maxima[first + c] = key;
-    }
+    for (int i = 1; i < 4; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(quad[i]));
+    return top;
 }
 
+// One lane's four quads of a chunk that eight lanes share. Logits past the vocabulary are -inf.
+struct ChunkShare {
+    static constexpr int LANES = 8;
+    int chunk;
+    float quads[4][4];
+
+    INLINE int first_token(int quad) const { return chunk * CHUNK + (quad * LANES + threadIdx.x % LANES) * 4; }
+
+    INLINE ChunkShare(const float* logits, int vocab, int chunk) : chunk(chunk) {
+        if ((chunk + 1) * CHUNK <= vocab && u64(logits) % sizeof(float4) == 0) {
+#pragma unroll
+            for (int q = 0; q < 4; ++q) {
+                const float4 quad = *reinterpret_cast<const float4*>(logits + first_token(q));
+                quads[q][0] = quad.x, quads[q][1] = quad.y, quads[q][2] = quad.z, quads[q][3] = quad.w;
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < 16; ++i) {
+                const int token = first_token(i / 4) + i % 4;
+                quads[i / 4][i % 4] = token < vocab ? logits[token] : -INF;
+            }
+        }
+    }
+
+    // Σ term(logit) over this lane's logits.
+    template <class Term>
+    INLINE float sum(Term term) const {
+        float total = 0;
+#pragma unroll
+        for (const auto& quad : quads) total += term(quad[0]) + term(quad[1]) + (term(quad[2]) + term(quad[3]));
+        return total;
+    }
+
+    // The whole chunk's largest key. The whole warp takes part.
+    INLINE u32 top_key() const {
+        const float tops[4] = {largest(quads[0]), largest(quads[1]), largest(quads[2]), largest(quads[3])};
+        return max_over_lanes<LANES>(key_of(largest(tops)));
+    }
+};
+
 constexpr int BINS = 2048;
-__shared__ u32 bins[BINS];  // outside the template below, so that its instances share them
+// These are outside the templates below, so that their instances share them.
+__shared__ u32 bins[BINS];
+__shared__ int chosen_chunks;
 
 // The largest key such that the items at or above it weigh at least `need`; 0 if all of them do not.
 // `items(offer)` calls offer(key, weight) once for each item, from any threads.
@@ -91,7 +123,7 @@ struct LogitsRow {
     const float* logits;
     int vocab, chunks;
     u32* maxima;  // the caller fills these, then calls `open`
-    int* live;    // the chunks that reach the floor, in no fixed order
+    int* live;    // the chunks that are read, in no fixed order
     int live_count;
     u32 floor, top_key;
 
@@ -109,17 +141,22 @@ struct LogitsRow {
         floor = LOWEST_KEY;
     }
 
-    // Raises the floor. The logits cannot be visited before the first call.
-    INLINE void narrow(u32 key) {
-        __shared__ int count;
-        floor = max(floor, key);
+    // Makes the chunks that are `wanted(chunk)` the live ones. No logit can be visited before the first call.
+    template <class Wanted>
+    INLINE void choose(Wanted wanted) {
         __syncthreads();
-        if (threadIdx.x == 0) count = 0;
+        if (threadIdx.x == 0) chosen_chunks = 0;
         __syncthreads();
         for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS)
-            if (maxima[chunk] >= floor) live[atomicAdd(&count, 1)] = chunk;
+            if (wanted(chunk)) live[atomicAdd(&chosen_chunks, 1)] = chunk;
         __syncthreads();
-        live_count = count;
+        live_count = chosen_chunks;
+    }
+
+    // Raises the floor, and chooses the chunks that reach it.
+    INLINE void narrow(u32 key) {
+        floor = max(floor, key);
+        choose([&](int chunk) { return maxima[chunk] >= floor; });
     }
 
     // Calls visit(first token, logits) for the live chunks, four tokens to a lane.

@@ -106,6 +106,45 @@ def test_filters_and_draws(untyped_rig, vocab, ties):
     np.testing.assert_allclose(got["survivors"], want["survivors"], rtol=1e-4)
 
 
+RESHAPED = {
+    "flat": lambda logits, _: logits / 30,
+    "wide": lambda logits, _: logits,
+    "peaked": lambda logits, _: logits + 20 * (logits > 10),
+    "equal": lambda logits, _: 0 * logits,
+    "sorted": lambda logits, _: np.sort(logits),
+    "far from zero": lambda logits, _: logits - 3000,
+    "mostly banned": lambda logits, rng: np.where(rng.random(logits.shape) < 0.003, logits, -np.inf),
+}
+
+
+@pytest.mark.parametrize("logits", RESHAPED)
+def test_draws_without_top_k_need_no_cutoff(untyped_rig, logits):
+    """A small top-p makes the GPU refuse several tokens in a row. Only every other row asks for its cutoff."""
+    vocab, choices = 20002, itertools.product([0.3, 1, 50], [1, 0.95, 0.5, 0.02, 1e-9], [0, 0.01], range(4))
+    rows = [{"temperature": t, "top_p": p, "min_p": m, "processed_logprobs": copy % 2} for t, p, m, copy in choices]
+    batch = Batch(untyped_rig.rng, vocab, rows)
+    batch.logits[:, :vocab] = RESHAPED[logits](batch.logits[:, :vocab], untyped_rig.rng)
+
+    def run(side):
+        samples = side.put(np.array([(0, slot, LENGTH, 0) for slot in batch.slots], np.int32))
+        sampled, cutoffs = side.put(np.full((len(rows), 2), -7, np.int32)), side.nans(len(rows), dtype=np.float32)
+        side.device.sampling_ops(vocab, side.arena, max_rows=len(rows)).sample(
+            side.put_exact(batch.logits),
+            samples,
+            batch.state(side),
+            sampled=sampled,
+            cutoffs=cutoffs,
+            all_cutoffs=False,
+        )
+        finite = np.maximum(side.get(cutoffs)[:, None], -1e30)
+        return side.get(sampled), (batch.logits[:-1] >= finite).sum(1)
+
+    (got, got_survivors), (want, want_survivors) = untyped_rig.both(run)
+    np.testing.assert_array_equal(got, want)
+    assert not got_survivors[::2].any() and got_survivors[1::2].all()
+    np.testing.assert_allclose(got_survivors, want_survivors, atol=1, rtol=1e-4)
+
+
 @pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize("vocab", [1024, 50001])
 def test_logprobs(untyped_rig, vocab, ties):

@@ -93,7 +93,16 @@ class SamplingOps(Protocol):
         its token. A NaN or +inf logit stays so, even if its token is forbidden.
         """
 
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
+    def sample(
+        self,
+        logits: Array,
+        samples: Array,
+        state: SlotState,
+        *,
+        sampled: Array,
+        cutoffs: Array,
+        all_cutoffs: bool = True,
+    ) -> None:
         """Apply temperature, top-k, top-p and min-p, and sample.
 
         The result is the surviving token with the largest (logit - max) / temperature + noise, the
@@ -104,6 +113,7 @@ class SamplingOps(Protocol):
         Args:
             sampled: a `SAMPLED_TOKEN` for each row. The outcome is CONTINUE, or a failure with token 0.
             cutoffs: float32 [rows]. Exactly the logits at or above it survived.
+            all_cutoffs: if false, only rows with `processed_logprobs` get a cutoff, which is faster.
         """
 
     def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:

@@ -41,7 +41,7 @@ class Sampling:
         samples, processed = env[SAMPLES], env[PROCESSED_LOGITS]
         sampled = env[SAMPLED] = self.sampled[phase].device[: len(samples)]
         cutoffs = self._cutoffs[: len(samples)]
-        self._ops.sample(processed, samples, self._state, sampled=sampled, cutoffs=cutoffs)
+        self._ops.sample(processed, samples, self._state, sampled=sampled, cutoffs=cutoffs, all_cutoffs=False)
         if env[FEATURES].logprobs:
             out = self.logprobs[phase].device
             self._ops.logprobs(env[LOGITS], processed, samples, self._state, sampled, cutoffs, out=out)

@@ -36,6 +36,7 @@ class CudaSamplingOps:
         self._slices = ceil_div(vocab, SLICE)
         self._row_bytes = 8 * chunks
         self._maxima = arena.empty((max_rows, chunks), np.int32)
+        self._summaries = arena.empty((max_rows, chunks, 2), np.int32)
 
     def derive_positions(self, rows: Array, state: SlotState, *, samples: Array, plan: StepPlan | None) -> None:
         self._kernel(POSITIONS, "derive_positions")(
@@ -64,14 +65,25 @@ class CudaSamplingOps:
             **_slots(samples, state),
         )
 
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
+    def sample(
+        self,
+        logits: Array,
+        samples: Array,
+        state: SlotState,
+        *,
+        sampled: Array,
+        cutoffs: Array,
+        all_cutoffs: bool = True,
+    ) -> None:
         if len(samples) > len(self._maxima):
             raise ValueError(f"a step has {len(samples)} rows to sample; there is room for {len(self._maxima)}")
         fields: dict[str, Any] = _slots(samples, state) | {
             "logits": logits,
             "maxima": self._maxima,
+            "summaries": self._summaries,
             "sampled": sampled,
             "cutoffs": cutoffs,
+            "all_cutoffs": all_cutoffs,
             "vocab": self._vocab,
             "stride": logits.shape[1],
         }

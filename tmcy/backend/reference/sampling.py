@@ -130,7 +130,16 @@ class ReferenceSamplingOps(Queueing):
             out[row.number, : self._vocab] = scores
 
     @queued
-    def sample(self, logits: Array, samples: Array, state: SlotState, *, sampled: Array, cutoffs: Array) -> None:
+    def sample(
+        self,
+        logits: Array,
+        samples: Array,
+        state: SlotState,
+        *,
+        sampled: Array,
+        cutoffs: Array,
+        all_cutoffs: bool = True,
+    ) -> None:
         for row in _rows(samples, state):
             scores, temperature = logits[row.number, : self._vocab], row.settings["temperature"]
             token, outcome = 0, Outcome.CONTINUE
@@ -147,7 +156,8 @@ class ReferenceSamplingOps(Queueing):
                 noise = gumbel_noise(survivors, row.length, int(row.settings["seed"]))
                 token = survivors[np.argmax((scores[survivors].astype(np.float64) - best) / temperature + noise)]
             sampled[row.number] = token, outcome
-            cutoffs[row.number] = cutoff
+            if all_cutoffs or row.settings["processed_logprobs"]:
+                cutoffs[row.number] = cutoff
 
     @queued
     def commit(self, samples: Array, state: SlotState, *, sampled: Array) -> None:

@@ -87,7 +87,9 @@ class DraftPasses:
             logits = self._mapped[:rows]
         if env[FEATURES].processed:
             ops.process(logits, samples, state, None, out=logits)
-        ops.sample(logits, samples, state, sampled=self._sampled[:rows], cutoffs=self._cutoffs[:rows])
+        ops.sample(
+            logits, samples, state, sampled=self._sampled[:rows], cutoffs=self._cutoffs[:rows], all_cutoffs=False
+        )
         self._target.draft_ops.write_drafts(samples, self._sampled[:rows], state)
 
     def _rows(self, env: TensorMap, count: int) -> Array:
