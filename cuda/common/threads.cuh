@@ -1,6 +1,6 @@
 // How threads, blocks and kernels cooperate.
 //
-// HOPPER (0 or 1) says whether sm_90a instructions may be used.
+// HOPPER (0 or 1) says whether sm_90a instructions may be used, and DEPENDENT_LAUNCH whether kernels overlap.
 #pragma once
 #include "common/numeric.cuh"
 
@@ -79,14 +79,14 @@ INLINE int count_arrival(int* counter, int expected) {
 // as weights and the step's plan are. At least one block of every kernel must wait, or the kernel after it would not be
 // ordered behind the kernel before it.
 INLINE void wait_for_inputs() {
-#if HOPPER
+#if DEPENDENT_LAUNCH
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // The next kernel may start once every block has called this or exited.
 INLINE void start_next_kernel() {
-#if HOPPER
+#if DEPENDENT_LAUNCH
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

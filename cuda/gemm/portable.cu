@@ -33,7 +33,7 @@ INLINE void copy_tile(u32 tile, const void* matrix, int width, int first, Source
     }
 }
 
-INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTile& tokens, u32 stage, int unit) {
+INLINE void copy_weights(const GemmArgs& args, const RowTile& rows, u32 stage, int unit) {
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
     if constexpr (WEIGHT_BITS == 4) {
         constexpr int CHUNKS = sizeof(Record) / 16;
@@ -51,8 +51,11 @@ INLINE void copy_stage(const GemmArgs& args, const RowTile& rows, const TokenTil
             [&](int row) { return rows.source(row); },
             [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_N); });
     }
+}
+
+INLINE void copy_inputs(const GemmArgs& args, const TokenTile& tokens, u32 stage, int unit) {
     copy_tile<BLOCK_M, UNIT / 8>(
-        stage + INPUTS_AT, args.inputs, depth / 8, unit * UNIT / 8,
+        stage + INPUTS_AT, args.inputs, args.epilogue.depth / 8, unit * UNIT / 8,
         [&](int row) { return row < tokens.count ? tokens.first + row : -1; },
         [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_M); });
 }
@@ -63,11 +66,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     float* partials = reinterpret_cast<float*>(ring);  // take the ring's place at the end
     const int strip = warp_index() % 2, slab = warp_index() / 2, units = ceil_div(args.epilogue.depth, UNIT);
 
+    if (args.token_tiles) wait_for_inputs();  // the kernel before may have listed them
+    start_next_kernel();
     const TokenTile tokens = token_tile(args.epilogue, args.token_tiles, blockIdx.y);
     if (tokens.count == 0) return;
     const RowTile rows(args.epilogue, blockIdx.x, tokens.expert);
+    const auto stage_of = [&](int unit) { return shared_address(ring) + unit % STAGES * STAGE_BYTES; };
+    constexpr int HEAD_START = DEPENDENT_LAUNCH ? STAGES - 1 : 0;  // units whose weights do not wait for x
+    for (int unit = 0; unit < min(HEAD_START, units); ++unit) copy_weights(args, rows, stage_of(unit), unit);
+    wait_for_inputs();
     const auto fetch = [&](int unit) {
-        if (unit < units) copy_stage(args, rows, tokens, shared_address(ring) + unit % STAGES * STAGE_BYTES, unit);
+        if (HEAD_START <= unit && unit < units) copy_weights(args, rows, stage_of(unit), unit);
+        if (unit < units) copy_inputs(args, tokens, stage_of(unit), unit);
         commit_copies();
     };
     for (int unit = 0; unit < STAGES - 1; ++unit) fetch(unit);

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
@@ -22,6 +23,10 @@ from tmcy.backend.model_ops import Activation, Routing
 
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 SMALL = variants.rowwise(BF16)
+NEVER_OVERLAP = {  # these are launched with overlap=False, so they need not wait
+    *("convert", "extremes", "flag_non_finite", "fill_normal", "pack_int4", "pack_fp4", "pack_fp8"),
+    *("derive_positions", "plan_pass", "plan_block", "group_tokens"),
+}
 
 
 def attention_variants(target):
@@ -66,6 +71,12 @@ def every_variant(target):
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]
 
 
+def waiting_kernels(cubin):
+    """Those that wait for the kernel before them somewhere. Line information brings the PTX into a cubin."""
+    _, *pieces = re.split(rb"\.entry (\w+)", cubin.read_bytes())
+    return {name.decode() for name, ptx in zip(pieces[::2], pieces[1::2], strict=True) if b"griddepcontrol.wait" in ptx}
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TMCY_CACHE_DIR", str(tmp_path / "cache"))
@@ -79,7 +90,7 @@ def compilations(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
 def test_every_kernel_compiles_and_has_the_argument_layout_that_python_packs(capability, tmp_path):
     target, sources = Target(capability), shutil.copytree(SOURCES, tmp_path / "cuda")
     for source in {variant.source for variant in every_variant(target)}:
@@ -92,6 +103,24 @@ def test_every_kernel_compiles_and_has_the_argument_layout_that_python_packs(cap
         for variant, path in zip(every_variant(target), paths, strict=True):
             assert kernel_structs(variant.source)
             assert all(f".text.{kernel}\0".encode() in path.read_bytes() for kernel in kernel_structs(variant.source))
+            must_wait = kernel_structs(variant.source).keys() if capability >= 90 else set()
+            assert waiting_kernels(path) - NEVER_OVERLAP == must_wait - NEVER_OVERLAP, variant
+
+
+@pytest.mark.parametrize(
+    ("target", "hopper", "dependent_launch"),
+    [
+        (Target(89), False, False),
+        (Target(89, portable=True, keeps_dependent_launch=True), False, False),
+        (Target(90), True, True),
+        (Target(90, portable=True), False, False),
+        (Target(90, portable=True, keeps_dependent_launch=True), False, True),
+        (Target(100), False, True),
+        (Target(120), False, True),
+    ],
+)
+def test_dependent_launch_does_not_need_hoppers_kernels(target, hopper, dependent_launch):
+    assert (target.hopper, target.dependent_launch) == (hopper, dependent_launch)
 
 
 def test_no_source_file_is_left_out():

@@ -24,14 +24,23 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Target:
-    """What to compile for. `portable` keeps to sm_80's instructions even on Hopper."""
+    """What to compile for.
+
+    `portable` keeps to sm_80's instructions on any card, but for dependent launch if it `keeps_dependent_launch`.
+    So Hopper can stand in for the cards before it, and for those after it.
+    """
 
     capability: int
     portable: bool = False
+    keeps_dependent_launch: bool = False
 
     @property
     def hopper(self) -> bool:
         return self.capability == 90 and not self.portable
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.capability >= 90 and (not self.portable or self.keeps_dependent_launch)
 
     @property
     def architecture(self) -> str:
@@ -58,6 +67,7 @@ def compile_variant(variant: Variant, target: Target, sources: Path = SOURCES) -
         "-default-device",
         "-lineinfo",
         f"-DHOPPER={int(target.hopper)}",
+        f"-DDEPENDENT_LAUNCH={int(target.dependent_launch)}",
         *(f"-D{name}={int(value)}" for name, value in variant.macros),
     ]
     identity = repr((variant.source, options, _checked(nvrtc.nvrtcVersion()), _digest(sources)))

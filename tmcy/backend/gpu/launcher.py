@@ -26,7 +26,7 @@ class Launcher:
 
     def __init__(self, index: int, *, portable: bool) -> None:
         device = cupy.cuda.Device(index)
-        self.target = Target(int(device.compute_capability), portable)
+        self.target = Target(int(device.compute_capability), portable, os.environ.get("TMCY_DEPENDENT_LAUNCH") == "1")
         self.multiprocessors: int = device.attributes["MultiProcessorCount"]
         self.shared_bytes_per_block: int = device.attributes["MaxSharedMemoryPerBlockOptin"]
         self.shared_bytes_per_multiprocessor: int = device.attributes["MaxSharedMemoryPerMultiprocessor"]
@@ -72,7 +72,7 @@ class Kernel:
     def __init__(self, launcher: Launcher, variant: Variant, function: cupy.RawKernel) -> None:
         half = np.dtype(ml_dtypes.bfloat16 if dict(variant.macros)["BFLOAT16"] else np.float16)
         self._enqueue = launcher.enqueue
-        self._hopper = launcher.target.hopper
+        self._overlaps = launcher.target.dependent_launch
         self._layout = ArgumentLayout(variant.source, function.name, half)
         self._function = function
         self._handle: int = function.kernel.ptr
@@ -95,5 +95,5 @@ class Kernel:
         if all(grid):
             argument = self._layout.pack(fields)
             self._enqueue(
-                KernelLaunch(self._handle, argument, grid, threads, shared_bytes, cluster, overlap and self._hopper)
+                KernelLaunch(self._handle, argument, grid, threads, shared_bytes, cluster, overlap and self._overlaps)
             )
