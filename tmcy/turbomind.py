@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tmcy.backend.interface import Device
@@ -25,6 +26,7 @@ from tmcy.engine.ranks.rank import Rank
 from tmcy.engine.worker.adapter_sources import DEFAULT_ADAPTER, locate_model, on_host, read_adapter
 from tmcy.engine.worker.limits import default_batch_size
 from tmcy.engine.worker.weight_store import WeightStore, drafter_checkpoint, model_config
+from tmcy.models.determinism import check_determinism
 from tmcy.models.drafters import with_draft_count
 from tmcy.text.grammar import GrammarCompiler
 
@@ -69,6 +71,8 @@ class TurboMind:
         self._first_adapters = ({DEFAULT_ADAPTER: adapter_dir} if adapter_dir else {}) | (given.adapters or {})
         self.model_config = model_config(self.model_dir, given)
         self._drafter = drafter_checkpoint(given, self.model_dir, self.model_config)
+        if given.deterministic:
+            check_determinism(self.model_config, given.session_len)
         devices = _open_devices(given)
         self.device = devices[0]
         self.config = replace(
@@ -336,11 +340,12 @@ class TurboMind:
 
 
 def _open_devices(config: TurbomindEngineConfig) -> list[Device]:
+    open_one = partial(open_device, invariant=config.deterministic)
     if config.devices is None and config.local_ranks == 1:
-        return [open_device(config.device)]
+        return [open_one(config.device)]
     first, *others = config.devices or range(config.local_ranks)
-    device = open_device(config.device, first)
-    return [device, *(open_device(device.kind, index) for index in others)]
+    device = open_one(config.device, first)
+    return [device, *(open_one(device.kind, index) for index in others)]
 
 
 def _as_pairs(named_tensors: Any) -> list[tuple[str, Any]]:

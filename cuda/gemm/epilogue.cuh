@@ -41,6 +41,9 @@ INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index)
     return list ? list[index] : TokenTile{0, index * BLOCK_M, min(BLOCK_M, e.tokens - index * BLOCK_M)};
 }
 
+// The outputs that one sum of squares covers. With INVARIANT it is the same for all of a kernel's tiles.
+constexpr int SQUARE_WIDTH = INVARIANT && BLOCK_N > 64 ? 64 : BLOCK_N;
+
 constexpr int PITCH = BLOCK_N + 4;  // puts an accumulator fragment's lanes on 32 different banks
 
 // One warp finds c, a power of two. It reads constants only.
@@ -56,7 +59,7 @@ INLINE float find_damping(const Epilogue& e) {
 
 // One warp finds each token's factor: 1 / (c rms) to end a norm, else `damping`, which is c or 1.
 INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float damping, float* scales) {
-    constexpr int LANES = BLOCK_M < 32 ? 32 / BLOCK_M : 1;  // to a token
+    constexpr int LANES = INVARIANT ? 4 : BLOCK_M < 32 ? 32 / BLOCK_M : 1;  // to a token
     for (int i = lane_index() / LANES; i < BLOCK_M; i += 32 / LANES) {
         const int token = tile.first + i;
         const int count = e.squares && i < tile.count ? e.square_count : 0;
@@ -181,14 +184,15 @@ struct TileFinisher {
                 squares[i] += x[j] * x[j] + e.next_eps;
                 y[i][j] = x[j] * (damping * gamma[j]);
             }
-            squares[i] = sum_over_lanes<BLOCK_N / 4>(token + i < end ? squares[i] : 0);
+            squares[i] = sum_over_lanes<SQUARE_WIDTH / 4>(token + i < end ? squares[i] : 0);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             if (token + i >= end) continue;
             store(element<Half>(e.next_input, token + i), pack(y[i]));
-            if (row == 0)
-                e.next_squares[(tile_token + token + i) * e.square_stride + tile] = squares[i] * damping * damping;
+            const int column = INVARIANT ? output / SQUARE_WIDTH : tile;
+            if (INVARIANT ? row % SQUARE_WIDTH == 0 : row == 0)
+                e.next_squares[(tile_token + token + i) * e.square_stride + column] = squares[i] * damping * damping;
         }
     }
 };

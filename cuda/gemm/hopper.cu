@@ -13,8 +13,11 @@
 //
 // W does not depend on earlier kernels, so the ring fills with it while they still run. A block runs its
 // code about once, from a cold instruction cache, so the loops over steps are not unrolled.
+//
+// With INVARIANT, a token's result has the same bits in every tiling (segments.cuh), for any number of tokens.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#include "gemm/segments.cuh"
 #include "gemm/weights.cuh"
 
 struct GemmArgs {
@@ -45,6 +48,16 @@ struct Ring {
     Barrier empty[MAX_STAGES];  // in every block that shares x
 };
 
+// The block's group of tiles of rows, and its tile of tokens. Blocks start in the order of their indices. An
+// INVARIANT product may have many tokens; blocks that run together then take a square patch, and share W through L2.
+INLINE uint2 grid_cell(const GemmArgs& args) {
+    constexpr u32 BAND = 2048 / BLOCK_M;  // tiles of tokens
+    if (BLOCK_M < 64 || args.token_tiles || gridDim.z == 1) return {blockIdx.y, blockIdx.z};
+    const u32 first = blockIdx.z / BAND * BAND, height = min(BAND, gridDim.z - first);
+    const u32 index = (blockIdx.z - first) * gridDim.y + blockIdx.y;
+    return {index / height, first + index % height};
+}
+
 // This block's tile, its place in the cluster, and its steps along k.
 struct Place {
     int split, sharer, tile;
@@ -55,12 +68,16 @@ struct Place {
     INLINE Place(const GemmArgs& args)
         : split(blockIdx.x / args.sharers),
           sharer(blockIdx.x % args.sharers),
-          tile(blockIdx.y * args.sharers + sharer),
-          tokens(token_tile(args.epilogue, args.token_tiles, blockIdx.z)),
+          tile((INVARIANT ? grid_cell(args).x : blockIdx.y) * args.sharers + sharer),
+          tokens(token_tile(args.epilogue, args.token_tiles, INVARIANT ? grid_cell(args).y : blockIdx.z)),
           rows(args.epilogue, tile, tokens.expert) {
         const int all_steps = ceil_div(args.epilogue.depth, SLABS * SLAB_WIDTH);
         first_step = all_steps * split / args.splits;
         steps = all_steps * (split + 1) / args.splits - first_step;
+        if constexpr (INVARIANT) {
+            first_step = segment_start(split, args.splits, args.epilogue.depth);
+            steps = segment_start(split + 1, args.splits, args.epilogue.depth) - first_step;
+        }
     }
 };
 
@@ -149,7 +166,17 @@ INLINE void start_products(float (&sums)[BLOCK_M / 2], const u8* stage, int firs
 // may still be running on return, unless the stage is to be `refilled`.
 INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, const float2* scales,
                            bool refilled) {
-    if constexpr (FLOAT_CODES && BLOCK_M <= 16) {
+    if constexpr (INVARIANT && WEIGHT_BITS < 16 && BLOCK_M <= 16) {  // in the order of wgmma, below
+#pragma unroll
+        for (int unit = 0; unit < UNITS; ++unit) {
+            float part[BLOCK_M / 2] = {};
+#pragma unroll
+            for (int slab = 2 * unit; slab < 2 * unit + 2; ++slab)
+                multiply_slab(WEIGHT_BITS == 8 ? part : sums, stage, strip, slab);
+            if (WEIGHT_BITS == 8) add_scaled(sums, part, scales[unit]);
+        }
+        __syncwarp();
+    } else if constexpr (FLOAT_CODES && BLOCK_M <= 16) {
         float parts[SLABS][BLOCK_M / 2] = {};  // apart, so that the slabs' products overlap
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) multiply_slab(parts[slab], stage, strip, slab);
@@ -184,15 +211,35 @@ INLINE void multiply_stage(float (&sums)[BLOCK_M / 2], const u8* stage, int stri
     }
 }
 
+// Waits for the products that `multiply_stage` left running.
+INLINE void settle(float (&sums)[BLOCK_M / 2]) {
+    if constexpr (WEIGHT_BITS == 16) {
+        await_products<0>();
+        pin(sums);
+    }
+}
+
 // Run by each math warp, on its strip of 16 rows.
 INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
     constexpr int SCALES = WEIGHT_BITS == 8 ? UNITS : 0;
     const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
     float2 scales[SCALES + 1], next_scales[SCALES + 1];  // fetched a step ahead
     for (int i = 0; i < SCALES; ++i) next_scales[i] = scaler.fetch(place.first_step * UNITS + i);
+#if BLOCK_SEGMENTS > 1
+    EarlierSegments<BLOCK_M / 2> earlier;
+    int segment = 0, next_segment = segment_start(1, BLOCK_SEGMENTS, args.epilogue.depth);
+#endif
     RingCursor cursor;
 #pragma unroll 1
     for (int step = 0; step < place.steps; ++step, cursor.advance(args.stages)) {
+#if BLOCK_SEGMENTS > 1
+        if (step == next_segment) {
+            settle(sums);
+            if (segment) earlier.add_to(sums);
+            earlier.take(sums);
+            next_segment = segment_start(++segment + 1, BLOCK_SEGMENTS, args.epilogue.depth);
+        }
+#endif
         for (int i = 0; i < SCALES; ++i) {
             scales[i] = next_scales[i];
             next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
@@ -205,10 +252,10 @@ INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Pla
         if (refilled && lane_index() < args.sharers)
             ring.empty[cursor.stage].arrive_in_block(place.split * args.sharers + lane_index());
     }
-    if constexpr (WEIGHT_BITS == 16) {
-        await_products<0>();
-        pin(sums);
-    }
+    settle(sums);
+#if BLOCK_SEGMENTS > 1
+    if (segment) earlier.add_to(sums);
+#endif
 }
 
 // Adds up a batch's partial sums from all splits, with several reads in flight. Every read is used, so

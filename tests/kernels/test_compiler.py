@@ -15,6 +15,8 @@ from tmcy.backend.attention import AttentionShape, QkvLayout
 from tmcy.backend.gpu import attention_tiling, compiler, deltanet, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
+from tmcy.backend.gpu.invariant.attention_tiling import invariant_tiling
+from tmcy.backend.gpu.invariant.tiling import best_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.latent_tiling import latent_tiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, PORTABLE_BLOCK_MS, GemmProblem, hopper_tiling, portable_tiling
@@ -43,6 +45,13 @@ def attention_variants(target):
     return [*found, attention_tiling.prepare(shape), attention_tiling.projection_norms(shape), attention_tiling.ROTARY]
 
 
+def invariant_variants(target):
+    attention = invariant_tiling(AttentionShape(BF16, 4, 1, 128, 128), target)
+    problem = GemmProblem(1024, 4096, 14336, KernelFormat(16))
+    tiling = best_tiling(problem, 3, 132) if target.hopper else portable_tiling(problem)._replace(segments=1)
+    return [attention.prefill.variant, attention.decode, variants.gemm(target, BF16, tiling)]
+
+
 def every_variant(target):
     """Each file with each of its formats and tile sizes, though not with every combination of them."""
     formats = cycle([KernelFormat(16), KernelFormat(4, 32), KernelFormat(8), KernelFormat(4)])
@@ -57,6 +66,7 @@ def every_variant(target):
         variants.lora(BF16),
         variants.pooling(FP16),
         *attention_variants(target),
+        *invariant_variants(target),
         *deltanet.Kernels.of(BF16, target),
     ]
     for tokens in HOPPER_BLOCK_MS if target.hopper else (*PORTABLE_BLOCK_MS, 64):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from tmcy.backend.invariance import Uncovered
 from tmcy.backend.layouts import BLOCK_TOKENS
 from tmcy.core import checks
 from tmcy.core.speculative_config import SpeculativeConfig, parse_speculative_config
@@ -47,6 +48,8 @@ class TurbomindEngineConfig:
         load_format: "random" draws the weights, and needs only config.json.
         speculative_config: A `SpeculativeConfig`, or its fields as a dict.
         adapters: LoRA adapters to load at the start: each one's name, with its directory or its id on the hub.
+        deterministic: A request's logits have the same bits however it is batched, chunked, cached, preempted or
+            drafted for, and in prefill as in decoding. It is slower, and refuses what it does not cover.
     """
 
     dtype: Literal["auto", "float16", "bfloat16"] = "auto"
@@ -97,6 +100,7 @@ class TurbomindEngineConfig:
     rank_timeout: float = 60.0
     speculative_config: SpeculativeConfig | dict[str, Any] | None = None
     adapters: dict[str, Any] | None = None
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         self._refuse_unimplemented()
@@ -104,6 +108,7 @@ class TurbomindEngineConfig:
         self._check_adapters()
         self._check_ranks()
         self._check_resources()
+        self._check_determinism()
         self.speculative_config = self.speculation
 
     @property
@@ -188,6 +193,16 @@ class TurbomindEngineConfig:
             if not isinstance(source, (str, os.PathLike)):
                 raise ValueError(f"adapters[{name!r}] must be a directory or a hub id, not {checks.show(source)}")
         self.adapters = {name: os.fspath(source) for name, source in self.adapters.items()}
+
+    def _check_determinism(self) -> None:
+        self.deterministic = checks.flag("deterministic", self.deterministic)
+        for feature, asked in (
+            (Uncovered.TENSOR_PARALLELISM, self.tp > 1),
+            (Uncovered.QUANTISED_CACHE, self.quant_policy),
+            (Uncovered.ADAPTERS, self.adapters),
+        ):
+            if self.deterministic and asked:
+                feature.refuse()
 
     def _check_resources(self) -> None:
         checks.choice("device", self.device, ("auto", "cuda", "cpu"))

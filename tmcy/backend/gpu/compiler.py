@@ -69,6 +69,8 @@ def compile_variant(variant: Variant, target: Target, sources: Path = SOURCES) -
         f"-DHOPPER={int(target.hopper)}",
         f"-DDEPENDENT_LAUNCH={int(target.dependent_launch)}",
         *(f"-D{name}={int(value)}" for name, value in variant.macros),
+        # Two kernels that share a formula round it alike only if the compiler fuses none of its operations.
+        *(["--fmad=false"] if ("INVARIANT", 1) in variant.macros else []),
     ]
     identity = repr((variant.source, options, _checked(nvrtc.nvrtcVersion()), _digest(sources)))
     name = f"{Path(variant.source).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"

@@ -20,12 +20,14 @@ from tmcy.backend.gpu import arrays, attention, attention_tiling, files, latent_
 from tmcy.backend.gpu.calls import call
 from tmcy.backend.gpu.deltanet import CudaDeltaNetOps
 from tmcy.backend.gpu.draft_ops import CudaDraftOps
+from tmcy.backend.gpu.gemm import Gemm
 from tmcy.backend.gpu.latent_attention import CudaLatentOps
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.lora import CudaLoraOps
 from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.nccl import NcclCollectives
 from tmcy.backend.gpu.pooling import CudaPoolingOps
+from tmcy.backend.gpu.rowwise import Rowwise
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
 from tmcy.backend.interface import Arena, Extent, Handle
@@ -171,7 +173,8 @@ class CudaDevice:
         return CudaDeltaNetOps(self.launcher, shape, arena, max_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
-        return CudaModelOps(self.launcher, shapes, arena, max_tokens)
+        gemm, rowwise = Gemm(self.launcher, shapes.dtype), Rowwise(self.launcher, shapes.dtype)
+        return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
 
     def lora_ops(self, shapes: LoraShapes, arena: Arena) -> CudaLoraOps:
         return CudaLoraOps(self, self.launcher, shapes, arena)

@@ -64,6 +64,21 @@ class GemmPlan(NamedTuple):
     variant: Variant
 
 
+class TokenLimits(NamedTuple):
+    """The most tokens for our GEMM, by the weights' format.
+
+    Beyond them arithmetic dominates and cuBLASLt wins, even where quantised weights must first be expanded for it.
+    """
+
+    plain: int
+    fp8: int
+    four_bits: int
+    fp8_cores: int = 96  # in place of `fp8`, where cuBLASLt can use FP8 tensor cores
+
+    def of(self, format: KernelFormat) -> int:
+        return self.plain if format.bits == 16 else self.fp8 if format.bits == 8 else self.four_bits
+
+
 class Gemm:
     """Our own kernels."""
 
@@ -71,6 +86,9 @@ class Gemm:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
         self._variants: dict[tuple[Tiling, Activation], Variant] = {}
+
+    def limits(self, max_tokens: int) -> TokenLimits:
+        return TokenLimits(256, 256, 512) if self._hopper else TokenLimits(64, 256, 256)
 
     def block_ms(self, format: KernelFormat) -> tuple[int, ...]:
         return hopper_block_ms(format) if self._hopper else PORTABLE_BLOCK_MS
@@ -117,7 +135,7 @@ class Gemm:
         token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.block_m)
         split_norm = ends or begins
         if begins:
-            begins.count = row_tiles
+            begins.count = ceil_div(height, tiling.square_width)
         fields: dict[str, Any] = scale_fields(weight) | {
             "token_tiles": queues and queues.tiles,
             "out": out,

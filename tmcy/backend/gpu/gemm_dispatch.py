@@ -30,12 +30,6 @@ from tmcy.backend.model_ops import (
 from tmcy.backend.quantized import Fp8, Int4, Quantized
 from tmcy.backend.rounding import ceil_div
 
-# The most tokens for our GEMM, by weight bits. Beyond them arithmetic dominates and cuBLASLt wins, even
-# where quantised weights must first be expanded for it.
-HOPPER_LIMITS = {16: 256, 8: 256, 4: 512}
-PORTABLE_LIMITS = {16: 64, 8: 256, 4: 256}
-FP8_CORE_LIMIT = 96  # beyond this, FP8 tensor cores beat expanding FP8 weights in registers
-
 
 class GemmDispatch:
     """`Normed.partial` is a `SplitNorm`, or the finished rows. Either lies in `normed`.
@@ -47,13 +41,14 @@ class GemmDispatch:
         own_gemm_limit: the most tokens for which our GEMM takes 16-bit weights.
     """
 
-    def __init__(self, launcher: Launcher, shapes: GemmShapes, arena: Arena, max_tokens: int) -> None:
+    def __init__(
+        self, launcher: Launcher, gemm: Gemm, rowwise: Rowwise, shapes: GemmShapes, arena: Arena, max_tokens: int
+    ) -> None:
         self._launcher, self._shapes, self._dtype, self._max_tokens = launcher, shapes, shapes.dtype, max_tokens
-        self._limits = HOPPER_LIMITS if launcher.target.hopper else PORTABLE_LIMITS
-        self.own_gemm_limit = self._limits[16]
-        self.gemm, self.rowwise = Gemm(launcher, shapes.dtype), Rowwise(launcher, shapes.dtype)
+        self.gemm, self.rowwise, self._limits = gemm, rowwise, gemm.limits(max_tokens)
+        self.own_gemm_limit = self._limits.plain
         self.normed = arena.empty((max_tokens, shapes.hidden), shapes.dtype)
-        self._squares = arena.empty((max(self._limits.values()), ceil_div(shapes.hidden, 128) * 4), np.float32)
+        self._squares = arena.empty((max(self._limits), ceil_div(shapes.hidden, 128) * 4), np.float32)
 
         inputs = max_tokens * max(matrix.inputs for matrix in shapes.matrices)
         self._inputs = arena.empty((inputs,), shapes.dtype)
@@ -62,7 +57,7 @@ class GemmDispatch:
             self._arranged = arena.empty((inputs,), shapes.dtype)
         fp8 = launcher.target.hopper and any(isinstance(matrix.format, Fp8) for matrix in packed)
         self._fp8_cores = False
-        if max_tokens <= (FP8_CORE_LIMIT if fp8 else self.own_gemm_limit):
+        if max_tokens <= (self._limits.fp8_cores if fp8 else self.own_gemm_limit):
             return
         self._cublas = CublasLt(launcher, arena)
         self._fp8_cores = fp8 and self._cublas.has_block_scales
@@ -76,7 +71,7 @@ class GemmDispatch:
         found = {self.rowwise.variant}
         for outputs, inputs, weight_format, activation in self._shapes.matrices:
             format = KernelFormat.of(weight_format)
-            counts = range(8, min(self._max_tokens, self._limits[format.bits]) + 8, 8)
+            counts = range(8, min(self._max_tokens, self._limits.of(format)) + 8, 8)
             found |= {self.gemm.plan(GemmProblem(m, outputs, inputs, format), activation).variant for m in counts}
             if weight_format:
                 found.add(variants.packing(self._dtype, format))
@@ -85,9 +80,9 @@ class GemmDispatch:
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None = None) -> Operand:
         rows = x.array if isinstance(x, (Normed, Gated)) else x
         tokens, format = len(rows), quantized.format_of(linear.weight)
-        fp8_cores = self._fp8_cores and tokens > FP8_CORE_LIMIT and isinstance(format, Fp8)
+        fp8_cores = self._fp8_cores and tokens > self._limits.fp8_cores and isinstance(format, Fp8)
         fp8_cores = fp8_cores and linear.weight.shape[1] % UNIT == 0
-        own_gemm = not fp8_cores and tokens <= self._limits[KernelFormat.of(format).bits]
+        own_gemm = not fp8_cores and tokens <= self._limits.of(KernelFormat.of(format))
         self._check(x, rows, linear, epilogue)
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
@@ -114,7 +109,7 @@ class GemmDispatch:
     def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         """It finishes the norm too, unless the next product is likely to want that in FP8."""
         tokens = len(epilogue.stream)
-        finishes = epilogue.norm and not (self._fp8_cores and tokens > FP8_CORE_LIMIT)
+        finishes = epilogue.norm and not (self._fp8_cores and tokens > self._limits.fp8_cores)
         normed = self.normed[:tokens] if finishes else None
         self.rowwise.add_residual(y, epilogue, normed)
         return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream

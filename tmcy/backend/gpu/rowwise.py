@@ -39,10 +39,13 @@ class Rowwise:
         self._launcher = launcher
         self.variant = variants.rowwise(dtype)
 
+    def threads(self, rows: Array) -> int:
+        return threads_for(rows)
+
     def embed(self, plan: StepPlan, history: Array, table: Array, out: Array, first_id: int) -> None:
         self._launcher.kernel(self.variant, "embed")(
             (len(out),),
-            threads_for(out),
+            self.threads(out),
             overlap=False,
             tokens=plan.tokens,
             history=history,
@@ -69,7 +72,7 @@ class Rowwise:
         rows: Array = first.array if first else y
         self._launcher.kernel(self.variant, "add_residual")(
             (len(rows),),
-            threads_for(rows),
+            self.threads(rows),
             branch=rows,
             addend=second and second.array,
             stream=epilogue.stream,
@@ -102,7 +105,7 @@ class Rowwise:
     def _launch(self, name: str, out: Array, fp8: Fp8Rows | None, **fields: Any) -> None:
         self._launcher.kernel(self.variant, name)(
             (len(out),),
-            threads_for(out),
+            self.threads(out),
             out=out,
             codes=fp8 and fp8.codes,
             code_scales=fp8 and fp8.scales,

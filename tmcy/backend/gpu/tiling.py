@@ -40,6 +40,12 @@ class Tiling(NamedTuple):
     stages: int
     splits: int = 1
     sharers: int = 1
+    segments: int = 0  # of a batch-invariant product; 0 for any other
+
+    @property
+    def square_width(self) -> int:
+        """The outputs that each of a norm's sums of squares covers."""
+        return min(self.block_n, 64) if self.segments else self.block_n
 
     @property
     def stage_bytes(self) -> int:

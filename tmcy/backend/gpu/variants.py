@@ -48,6 +48,7 @@ def packing(dtype: np.dtype, format: KernelFormat) -> Variant:
 def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation = Activation.SILU) -> Variant:
     macros = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n, "SLABS": tiling.slabs, "ACTIVATION": activation}
     macros |= {"WEIGHT_BITS": tiling.format.bits, "GROUP": tiling.format.group, "FLOAT_CODES": tiling.format.floats}
+    macros |= {"INVARIANT": tiling.segments > 0, "BLOCK_SEGMENTS": tiling.segments // tiling.splits}
     if target.hopper:
         return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
     return _typed("gemm/portable.cu", dtype, STAGES=tiling.stages, **macros)

@@ -42,14 +42,6 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-def _apply(x: np.ndarray, linear: Linear, expert: int = 0, experts: int = 1) -> np.ndarray:
-    """With `experts`, the matrix stacks that many."""
-    height = linear.weight.shape[0] // experts
-    rows = slice(expert * height, (expert + 1) * height)
-    y = x @ _matrix(linear)[rows].T
-    return y if linear.bias is None else y + linear.bias[rows]
-
-
 def _gated(x: Gated) -> np.ndarray:
     gate, activation = x.array[:, : x.width], x.activation
     up = x.array[:, x.width :] if x.ups is None else x.ups[:, x.first_up : x.first_up + x.width]
@@ -138,7 +130,7 @@ class ReferenceModelOps(Queueing):
 
     @queued
     def _project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend) -> None:
-        y = _apply(inputs := self._evaluate(x), linear)
+        y = self._apply(inputs := self._evaluate(x), linear)
         if addend:
             addend(inputs, y)
         self._finish(y, epilogue)
@@ -159,12 +151,22 @@ class ReferenceModelOps(Queueing):
             weights *= experts.scales[chosen]
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)
-            gate_up = _apply(inputs[real[tokens]], experts.gate_up, expert, count)
-            answers = _apply(_gated(Gated(gate_up, experts.activation)), experts.down, expert, count)
+            gate_up = self._apply(inputs[real[tokens]], experts.gate_up, expert, count)
+            answers = self._apply(_gated(Gated(gate_up, experts.activation)), experts.down, expert, count)
             y[real[tokens]] += weights[tokens, ranks, None] * answers
         if shared is not None:
             y += _sigmoid(logits[:, count, None]) * shared if experts.gates_shared else shared
         self._finish(y, epilogue)
+
+    def _apply(self, x: np.ndarray, linear: Linear, expert: int = 0, experts: int = 1) -> np.ndarray:
+        """With `experts`, the matrix stacks that many."""
+        height = linear.weight.shape[0] // experts
+        rows = slice(expert * height, (expert + 1) * height)
+        y = self._multiply(x, _matrix(linear)[rows])
+        return y if linear.bias is None else y + linear.bias[rows]
+
+    def _multiply(self, x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return x @ matrix.T
 
     def _evaluate(self, x: Any) -> np.ndarray:
         if isinstance(x, Gated):

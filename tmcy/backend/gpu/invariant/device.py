@@ -1,0 +1,49 @@
+"""A `Device` on a CUDA GPU whose ops are batch-invariant."""
+
+from __future__ import annotations
+
+from tmcy.backend.attention import AttentionShape
+from tmcy.backend.gpu.device import CudaDevice
+from tmcy.backend.gpu.gemm import Gemm, TokenLimits
+from tmcy.backend.gpu.invariant.attention import InvariantAttentionOps
+from tmcy.backend.gpu.invariant.tiling import invariant_tiling
+from tmcy.backend.gpu.model_ops import CudaModelOps
+from tmcy.backend.gpu.rowwise import Rowwise
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering, portable_tiling
+from tmcy.backend.interface import Arena
+from tmcy.backend.invariance import InvariantDevice, covered
+from tmcy.backend.latent_attention import LatentShape
+from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import GemmShapes
+
+TOKEN_COUNTS = (*HOPPER_BLOCK_MS, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)  # that tilings are chosen for
+
+
+class InvariantGemm(Gemm):
+    """It takes every product, since cuBLASLt promises no order of its sums."""
+
+    def limits(self, max_tokens: int) -> TokenLimits:
+        return TokenLimits(*4 * [max(max_tokens, *super().limits(max_tokens))])
+
+    def tiling(self, problem: GemmProblem) -> Tiling:
+        problem = problem._replace(m=covering(TOKEN_COUNTS, problem.m))
+        if self._hopper:
+            return invariant_tiling(problem, self._launcher.multiprocessors)
+        return portable_tiling(problem)._replace(segments=1)
+
+
+class InvariantRowwise(Rowwise):
+    def threads(self, rows: Array) -> int:
+        """The threads decide the order of a norm's sum, so there are as many as for one row."""
+        return super().threads(rows[:1])
+
+
+class InvariantCudaDevice(InvariantDevice, CudaDevice):
+    def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
+        gemm, rowwise = InvariantGemm(self.launcher, shapes.dtype), InvariantRowwise(self.launcher, shapes.dtype)
+        return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
+
+    def attention_ops(
+        self, shape: AttentionShape | LatentShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
+    ) -> InvariantAttentionOps:
+        return InvariantAttentionOps(self.launcher, covered(shape), arena, max_rows, max_query_tokens)
