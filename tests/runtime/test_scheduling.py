@@ -249,3 +249,11 @@ def test_a_late_mask_delays_only_its_own_request():
 
 def test_the_endings_begin_with_the_outcomes_that_kernels_write():
     assert [outcome.name for outcome in Outcome][1:] == [Ending(outcome).name for outcome in Outcome][1:]
+
+
+@pytest.mark.parametrize(("graph_tokens", "replays"), [(64, 4), (32, 0)])
+def test_a_large_step_that_keeps_its_size_becomes_a_graph_without_padding(graph_tokens, replays):
+    toy = Toy(budget=200, graph_tokens=graph_tokens)
+    assert cached(toy, text(1200)) == 0
+    assert toy.figures()["graph_replays"] == replays
+    assert [shape[0] for shape in toy.shapes] == [200] * 6

@@ -24,6 +24,8 @@ cdef class Planner:
     cdef PersistentBatch batch
     cdef SharedPrefixFinder sharing
     cdef int max_tokens, max_rows, max_samples, max_graph_tokens, split_items, split_min_blocks, seen_blocks
+    cdef int last_tokens
+    cdef size_t repeats  # the steps in a row that have had as many tokens as the one before
     cdef size_t table_bytes
     cdef vector[int] recurrent, paged  # the cache groups of each kind
     cdef readonly size_t nbytes

@@ -22,7 +22,8 @@ cdef class Planner:
             come before the others, so that however many there are, they go up in the plan's first copy.
         window: the most positions that a token sees in any group, or 0 for all.
         split_items, split_min_blocks: the backend's `SplitPolicy`.
-        max_graph_tokens: a step with prompts in it is a graph only up to this size.
+        max_graph_tokens: a step with prompts in it is a graph up to this size. A larger one is not worth padding,
+            but up to four times the size it is a graph if the steps before it had just as many tokens.
 
     Attributes:
         nbytes: what the largest plan takes.
@@ -99,7 +100,9 @@ cdef class Planner:
         """Choose the step's shape, write its plan, and add that to the phase's uploads."""
         cdef ScheduledStep* step = &phase.step
         self.divide(step)
-        step.eager = step.has_eager_rows or (step.tokens > self.max_graph_tokens and not self.tiles.empty())
+        self.repeats, self.last_tokens = self.repeats + 1 if step.tokens == self.last_tokens else 0, step.tokens
+        cdef int most_tokens = self.max_graph_tokens * (4 if self.repeats >= 2 else 1)
+        step.eager = step.has_eager_rows or (step.tokens > most_tokens and not self.tiles.empty())
         if not step.eager:
             step.shape = self.bucket(step.shape)
 
@@ -172,11 +175,12 @@ cdef class Planner:
         Both kinds have a bucket of 96 tokens, the most for which FP8 weights meet 16-bit activations.
         """
         cdef int tokens, rows, tiles = 0
+        cdef bint padded = exact.tokens <= self.max_graph_tokens
         if not exact.prefill_items:
             rows = min(decode_bucket(exact.rows), self.max_rows)
             tokens = min(rows * exact.query_tokens, self.max_samples)
         else:
-            tokens = min(mixed_bucket(exact.tokens), self.max_tokens)
+            tokens = min(mixed_bucket(exact.tokens), self.max_tokens) if padded else exact.tokens
             if tokens <= 512:
                 rows, tiles = grown(8, 4, exact.rows), grown(1, 4, exact.prefill_items)
             else:  # spare rows and tiles cost such a step little, and every graph takes memory
