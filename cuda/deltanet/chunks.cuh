@@ -65,7 +65,7 @@ struct Prefill {
             (layer.work[middle].first_chunk <= number ? low : high) = middle;
         }
         sequence = layer.work[low];
-        return sequence.count > 1 ? chunk_of(sequence, number - sequence.first_chunk) : Chunk{0, 0};
+        return is_prefilling(sequence) ? chunk_of(sequence, number - sequence.first_chunk) : Chunk{0, 0};
     }
 };
 

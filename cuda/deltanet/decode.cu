@@ -1,14 +1,40 @@
-// One token of Gated DeltaNet: the convolution, the update of the state, and the gated norm.
+// Gated DeltaNet for decoding sequences: the convolution, the update of the state, and the gated norm.
 //
-// Grid: (value heads, sequences). A block reads and writes one state, which it holds in registers: eight adjacent
-// threads own a row of Sᵀ, 16 numbers each, and the block's 32 such teams take four rows each. Warps 0 to 2
-// convolve the query, the key and the value; warp 3 has the gates and the norm.
+// Grid: (value heads, sequences). A block holds one state in registers, and takes it through the sequence's tokens:
+// eight adjacent threads own a row of Sᵀ, 16 numbers each, and the block's 32 such teams take four rows each.
+// Before that, warps 0 to 3 fetch the query, key, value and z of the even tokens, and warps 4 to 7 of the odd ones.
 //
-// The state was written by an earlier step, so it is on its way before the projection has ended.
+// A state cannot go back. So a sequence with drafts is run twice: `deltanet_verify` gives its outputs and writes its
+// inputs to a journal, and after sampling `deltanet_commit` takes the state through the tokens that were kept.
+//
+// The state was written by an earlier step, so it is on its way before the kernel in front has ended.
 #include "common/copy.cuh"
 #include "deltanet/layer.cuh"
 
 constexpr int THREADS = 256, TEAM = 8, TEAMS = THREADS / TEAM, ROWS = DIM / TEAMS, QUADS = DIM / 4 / TEAM;
+constexpr int Z = VALUE + 1;  // after the Kinds
+constexpr int MAX_TOKENS = 16;
+
+struct alignas(8) Gates {
+    float decay, beta;
+};
+
+struct Decode {
+    Layer layer;
+    const Token* tokens;
+    const int* lengths;  // for the commit
+    void* journal;       // a row for each sample: the convolution's inputs, and then each value head's Gates
+    int journal_stride;
+
+    INLINE Half* journal_input(int sample, int kind, int head) const {
+        u8* row = static_cast<u8*>(journal) + i64(sample) * journal_stride;
+        return reinterpret_cast<Half*>(row) + layer.first_channel(kind, head);
+    }
+
+    INLINE Gates& journal_gates(int sample, int head) const {
+        return reinterpret_cast<Gates*>(journal_input(sample, VALUE, layer.value_heads()))[head];
+    }
+};
 
 INLINE float dot(const float4 (&a)[QUADS], const float4 (&b)[QUADS]) {
     float sum = 0;
@@ -20,71 +46,124 @@ INLINE float dot(const float4 (&a)[QUADS], const float4 (&b)[QUADS]) {
 // This thread's part of a row of DIM floats.
 INLINE float4& quad(float* row, int i) { return reinterpret_cast<float4*>(row)[i * TEAM + threadIdx.x % TEAM]; }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void deltanet_decode(const __grid_constant__ Layer args) {
-    __shared__ alignas(16) float vectors[3][DIM], output[DIM];
-    __shared__ float decay, beta;
-    const RecurrentWork sequence = args.work[blockIdx.y];
-    if (sequence.count != 1) return take_turn();
-    const int head = blockIdx.x, token = sequence.token, team = threadIdx.x / TEAM;
-    const int warp = warp_index(), column = lane_index() * 4;
-    State* const before = args.state(sequence, sequence.position - 1, head);
-    State* const after = args.state(sequence, sequence.position, head);
+// Takes the state through one token, and saves it to `after` unless that is null. The output replaces the value.
+template <bool OUTPUT>
+INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates gates, State* after) {
+    float4 query[QUADS], key[QUADS];
+    float values[ROWS];
+#pragma unroll
+    for (int i = 0; i < QUADS; ++i) query[i] = quad(vectors[QUERY], i), key[i] = quad(vectors[KEY], i);
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) values[r] = vectors[VALUE][r * TEAMS + threadIdx.x / TEAM];
+    __syncwarp();
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        const int row = r * TEAMS + threadIdx.x / TEAM;
+        const float decay = gates.decay, delta = gates.beta * (values[r] - decay * dot(rows[r], key));
+#pragma unroll
+        for (int i = 0; i < QUADS; ++i) {
+            float4& s = rows[r][i];
+            s = {decay * s.x + delta * key[i].x, decay * s.y + delta * key[i].y, decay * s.z + delta * key[i].z,
+                 decay * s.w + delta * key[i].w};
+            if (after) __stcs(&quad(after->memory[row], i), s);
+        }
+        if (!OUTPUT) continue;
+        const float o = dot(rows[r], query);
+        if (threadIdx.x % TEAM == 0) vectors[VALUE][row] = o;
+    }
+}
+
+template <int TOKENS, bool COMMIT>
+INLINE void decode(const Decode& args) {
+    __shared__ alignas(16) Half inputs[Z + 1][TAPS - 1 + TOKENS][DIM];  // the state's, and then the step's
+    __shared__ alignas(16) float vectors[TOKENS][3][DIM];
+    __shared__ Gates gates[TOKENS];
+    const Layer& layer = args.layer;
+    const RecurrentWork sequence = layer.work[blockIdx.y];
+    if (is_prefilling(sequence) || sequence.count < (COMMIT ? 2 : 1)) return take_turn();
+    const Token first = args.tokens[sequence.token];
+    const int head = blockIdx.x, warp = warp_index(), kind = warp % 4, parity = warp / 4, column = lane_index() * 4;
+    State* const before = layer.state(sequence, first.position - 1, head);
+    State* const after_first = layer.state(sequence, first.position, head);
 
     float4 rows[ROWS][QUADS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r)
 #pragma unroll
         for (int i = 0; i < QUADS; ++i)
-            rows[r][i] = before ? __ldcs(&quad(before->memory[r * TEAMS + team], i)) : float4{};
-
-    Packed<4> z;
+            rows[r][i] = before ? __ldcs(&quad(before->memory[r * TEAMS + threadIdx.x / TEAM], i)) : float4{};
+    const Filters<4> filters = layer.filters<4>(layer.first_channel(min(kind, VALUE), head) + column);
     float gamma[4];
-    if (warp <= VALUE) {
-        const Filters<4> filters = args.filters<4>(args.first_channel(warp, head) + column);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) gamma[i] = layer.gamma[column + i];
+    if (warp == Z) prefetch_line(layer.a_log + head), prefetch_line(layer.dt_bias + head);
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; ++i)
+        if (warp < Z) store(inputs[kind][i] + column, before ? load<4>(before->inputs[kind][i] + column) : Packed<4>{});
+    take_turn();
+
+    // The first token counts even if its sample has failed, as it does in a step without drafts.
+    const int count = COMMIT ? max(1, args.lengths[first.slot] - 1 - first.position) : min(sequence.count, TOKENS);
+    const bool saves = COMMIT || count == 1;
+    const auto state_after = [&](int t) -> State* {
+        if (!saves || t + 1 < count && (first.position + t + 1) % BLOCK_TOKENS) return nullptr;
+        return t ? layer.state(sequence, first.position + t, head) : after_first;
+    };
+
+    Packed<4> fetched[ceil_div(TOKENS, 2)] = {};
+#pragma unroll
+    for (int i = 0; i < ceil_div(TOKENS, 2); ++i)
+        if (const int t = 2 * i + parity; t < count && !(COMMIT && kind == Z))
+            fetched[i] = load<4>(column + (COMMIT      ? args.journal_input(sequence.sample + t, kind, head)
+                                           : kind == Z ? layer.z_of(sequence.token + t, head)
+                                                       : layer.input(sequence.token + t, kind, head)));
+    if (const int t = lane_index(); warp == Z && t < count) {
+        const int token = sequence.token + t;
+        gates[t] = COMMIT ? args.journal_gates(sequence.sample + t, head)
+                          : Gates{exp2_fast(layer.log_decay(token, head)), layer.beta(token, head)};
+        if (!saves) args.journal_gates(sequence.sample + t, head) = gates[t];
+    }
+#pragma unroll
+    for (int i = 0; i < ceil_div(TOKENS, 2); ++i)
+        if (const int t = 2 * i + parity; t < count) store(inputs[kind][TAPS - 1 + t] + column, fetched[i]);
+    __syncthreads();
+
+    for (int t = parity; t < count && kind != Z; t += 2) {
         Packed<4> window[TAPS];
 #pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i) window[i] = before ? load<4>(before->inputs[warp][i] + column) : Packed<4>{};
-        take_turn();
-        window[TAPS - 1] = load<4>(args.input(token, warp, head) + column);
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i) store(after->inputs[warp][i] + column, window[i + 1]);
+        for (int i = 0; i < TAPS; ++i) window[i] = load<4>(inputs[kind][t + i] + column);
         float y[4];
         filters.apply(window, y);
-        if (warp != VALUE) scale(y, rsqrtf(head_squares(y) + L2_EPS));
-        *reinterpret_cast<float4*>(vectors[warp] + column) = {y[0], y[1], y[2], y[3]};
-    } else if (warp == 3) {
+        if (kind != VALUE) scale(y, rsqrtf(head_squares(y) + L2_EPS));
+        *reinterpret_cast<float4*>(vectors[t][kind] + column) = {y[0], y[1], y[2], y[3]};
+        if (State* const after = state_after(t))
 #pragma unroll
-        for (int i = 0; i < 4; ++i) gamma[i] = args.gamma[column + i];
-        prefetch_line(args.a_log + head);
-        prefetch_line(args.dt_bias + head);
-        take_turn();
-        z = load<4>(args.z_of(token, head) + column);
-        if (column == 0) decay = exp2_fast(args.log_decay(token, head)), beta = args.beta(token, head);
-    } else {
-        take_turn();
+            for (int i = 0; i < TAPS - 1; ++i) store(after->inputs[kind][i] + column, window[i + 1]);
+        if (!saves && (kind == VALUE || head % layer.group == 0))
+            store(args.journal_input(sequence.sample + t, kind, head) + column, window[TAPS - 1]);
     }
     __syncthreads();
 
-    float4 query[QUADS], key[QUADS];
-#pragma unroll
-    for (int i = 0; i < QUADS; ++i) query[i] = quad(vectors[QUERY], i), key[i] = quad(vectors[KEY], i);
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
-        const int row = r * TEAMS + team;
-        const float delta = beta * (vectors[VALUE][row] - decay * dot(rows[r], key));
-#pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            float4& s = rows[r][i];
-            s = {decay * s.x + delta * key[i].x, decay * s.y + delta * key[i].y, decay * s.z + delta * key[i].z,
-                 decay * s.w + delta * key[i].w};
-            __stcs(&quad(after->memory[row], i), s);
-        }
-        const float o = dot(rows[r], query);
-        if (threadIdx.x % TEAM == 0) output[row] = o;
-    }
+    for (int t = 0; t < count; ++t) recur<!COMMIT>(rows, vectors[t], gates[t], state_after(t));
+    if (COMMIT) return;
     __syncthreads();
 
-    if (warp != 3) return;
-    float o[4] = {output[column], output[column + 1], output[column + 2], output[column + 3]};
-    store(args.output(token, head) + column, args.finish(o, z, gamma));
+    for (int t = warp; t < count; t += THREADS / 32) {
+        const float* output = vectors[t][VALUE] + column;
+        float o[4] = {output[0], output[1], output[2], output[3]};
+        const Packed<4> z = load<4>(inputs[Z][TAPS - 1 + t] + column);
+        store(layer.output(sequence.token + t, head) + column, layer.finish(o, z, gamma));
+    }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void deltanet_decode(const __grid_constant__ Decode args) {
+    decode<1, false>(args);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void deltanet_verify(const __grid_constant__ Decode args) {
+    decode<MAX_TOKENS, false>(args);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void deltanet_commit(const __grid_constant__ Decode args) {
+    decode<MAX_TOKENS, true>(args);
 }

@@ -10,6 +10,8 @@ constexpr float L2_EPS = 1e-6f;
 
 enum Kind { QUERY, KEY, VALUE };
 
+INLINE bool is_prefilling(const RecurrentWork& sequence) { return sequence.sample < 0; }
+
 // One value head's state. Each keeps its own copy of its query's and key's inputs, so that no two blocks share
 // memory that one of them updates.
 struct State {

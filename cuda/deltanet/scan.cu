@@ -207,7 +207,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void deltanet_scan(const __grid
     Stage* stages = reinterpret_cast<Stage*>(tile_memory());
     const Layer& layer = args.layer;
     const RecurrentWork sequence = layer.work[blockIdx.z];
-    if (sequence.count <= 1) return take_turn();
+    if (!is_prefilling(sequence)) return take_turn();
     const int head = blockIdx.y, chunks = chunk_count(sequence);
 
     State* const before = layer.state(sequence, sequence.position - 1, head);

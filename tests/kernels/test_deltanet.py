@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tmcy.backend.deltanet import DeltaNetParams, DeltaNetShape
+from tmcy.backend.deltanet import DeltaNetMemory, DeltaNetParams, DeltaNetShape
 from tmcy.backend.layouts import StepPlan
 
 pytestmark = pytest.mark.gpu
@@ -17,18 +17,24 @@ SPARE_TOKENS = 3
 
 
 def plan_of(rows):
-    """A row is (position, count, its table from the entry of position - 1 on). Tokens are in the rows' order."""
-    work, blocks, token, chunks = [], [], 0, 0
-    for position, count, table in rows:
-        work.append([token, position, len(blocks) - max(position - 1, 0) // 64, count])
-        blocks, token = blocks + table, token + count
-    work.sort(key=lambda item: item[3] == 1)
+    """A step's plan, and the slots' lengths after it. Tokens and slots are in the rows' order.
+
+    A row is (position, count, its table from the entry of position - 1 on), and with drafts, the tokens that it keeps.
+    """
+    work, blocks, tokens, lengths, samples, chunks = [], [], [], [], 0, 0
+    for slot, (position, count, table, *kept) in enumerate(rows):
+        decoding, offset = bool(kept) or count == 1, len(blocks) - max(position - 1, 0) // 64
+        work.append([len(tokens), position + 9 * decoding, offset, count, 0, samples if decoding else -1])
+        blocks, samples = blocks + table, samples + count * decoding
+        tokens += [(slot, position + index, 0) for index in range(count)]
+        lengths.append(position + 1 + sum(kept))
+    work = np.int32([*sorted(work, key=lambda item: item[5] >= 0), (0, 0, 0, 0, 0, 0)])
     for item in work:
-        item += chunks, 0 if item[3] == 1 else -1
-        chunks += -(-(item[1] % 64 + item[3]) // 64) if item[3] > 1 else 0
-    work = np.int32([*work, (0, 0, 0, 0, chunks, 0)])
-    decoding, prefilling = (np.zeros((n, 1), np.int32) for n in (1, sum(count > 1 for _, count, _ in rows) + 1))
-    return StepPlan(None, decoding, prefilling, np.int32(blocks), None, recurrent_work=work), token
+        item[4] = chunks
+        chunks += -(-(item[1] % 64 + item[3]) // 64) if item[5] < 0 else 0
+    decoding, prefilling = (np.zeros((n, 1), np.int32) for n in (1, sum(work[:, 5] < 0) + 1))
+    most = max(work[work[:, 5] >= 0, 3].max(), 1)
+    return StepPlan(np.int32(tokens), decoding, prefilling, np.int32(blocks), None, int(most), work), np.int32(lengths)
 
 
 def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, blocks=12):
@@ -39,7 +45,8 @@ def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, 
     vectors = np.linspace(-7, 3, heads, dtype=np.float32), rig.normal(heads), rig.normal(128, mean=1, std=0.2)
     plans = [plan_of(rows) for rows in steps]
     inputs = [
-        rig.normal(tokens + SPARE_TOKENS, width + 2 * heads + -2 * heads % 8, mean=key_mean) for _, tokens in plans
+        rig.normal(len(plan.tokens) + SPARE_TOKENS, width + 2 * heads + -2 * heads % 8, mean=key_mean)
+        for plan, _ in plans
     ]
     for projected in inputs:
         projected[-SPARE_TOKENS:] = np.nan
@@ -50,14 +57,17 @@ def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, 
         for scratch in side.arena.arrays[first_array:] if side is rig.gpu else ():
             scratch.data.memset(0xFF, scratch.nbytes)
         states = side.put_exact(np.full((blocks, ops.state_bytes + 32), 0xFF, np.uint8))[:, 16:-16]
+        memory = DeltaNetMemory(states, side.put_exact(np.full((64, ops.journal_bytes), 0xFF, np.uint8)))
         params = DeltaNetParams(side.put(conv), *map(side.put_exact, vectors), 1e-3)
         arrays = [
-            (side.put(x), side.put(plan), side.nans(len(x), heads * 128))
-            for x, (plan, _) in zip(inputs, plans, strict=True)
+            (side.put(x), side.put(plan), side.put(lengths), side.nans(len(x), heads * 128))
+            for x, (plan, lengths) in zip(inputs, plans, strict=True)
         ]
         results = []
-        for projected, plan, out in arrays:
-            ops.mix(projected, projected[:, width : width + 2 * heads], params, states, plan, out=out)
+        for projected, plan, lengths, out in arrays:
+            ops.mix(projected, projected[:, width : width + 2 * heads], params, memory, plan, out=out)
+            if plan.max_query_tokens > 1:
+                ops.commit(params, memory, plan, lengths)
             results.append(side.get(out).reshape(-1, heads, 128))
         return results
 
@@ -88,6 +98,18 @@ def test_mixed_steps_resume_inside_blocks_and_from_snapshots(rig, group, interle
         [(1, 2, [0]), (63, 2, [1, 5]), (300, 1, [3]), (62, 131, [4, -1, 6, 7]), (128, 64, [2, 8])],
         [(3, 1, [0]), (64, 5, [1, 9]), (65, 9, [5]), (64, 1, [4, 10]), (192, 2, [6, 11]), (193, 1, [7])],
         [(69, 1, [9]), (74, 1, [5]), (65, 1, [10]), (194, 1, [11]), (128, 1, [2, 1]), (192, 3, [8, 4])],
+    ]
+    check(rig, steps, key_heads=3, group=group, interleaved=interleaved)
+
+
+@pytest.mark.parametrize(("group", "interleaved"), [(1, False), (3, True)])
+def test_a_state_takes_in_only_the_tokens_that_are_kept(rig, group, interleaved):
+    """Drafts end before a block's end, at it and past it. A failed sample keeps none, and its token still counts."""
+    steps = [
+        [(0, 60, [0]), (0, 62, [1]), (0, 1, [2]), (0, 64, [3]), (0, 55, [4])],
+        [(60, 8, [0, 5], 3), (62, 4, [1, 6], 2), (1, 2, [2], 2), (64, 3, [3, 7], 0), (55, 16, [4, 8], 16)],
+        [(63, 5, [0, 5], 4), (0, 9, [9]), (64, 1, [1, 6]), (3, 15, [2], 1), (65, 7, [7], 7), (71, 2, [8])],
+        [(67, 1, [5]), (65, 1, [6]), (4, 1, [2]), (72, 1, [7]), (64, 1, [0, 10]), (64, 3, [4, 11]), (64, 1, [3, 9])],
     ]
     check(rig, steps, key_heads=3, group=group, interleaved=interleaved)
 

@@ -76,11 +76,6 @@ def test_the_draft_layer_is_skipped_and_some_vectors_may_be_float32(write, tmp_p
     assert "does not use" not in caplog.text
 
 
-def test_speculation_is_refused(write):
-    with pytest.raises(ValueError, match="speculative_config is not supported with recurrent layers"):
-        open_engine(write("qwen3.5, text"), "cpu", speculative_config={"method": "ngram"})
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [

@@ -5,6 +5,7 @@ import pytest
 
 from tests.speculation.dflash import write_dflash
 from tests.speculation.eagle3 import TARGET_LAYERS, write_eagle3
+from tests.speculation.mtp import write_mtp
 from tests.support.checkpoints import save_tensors, write_checkpoint
 
 
@@ -22,6 +23,11 @@ def eagle3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dflash(tmp_path_factory):
     return cache(lambda form: write_dflash(tmp_path_factory.mktemp("dflash"), form))
+
+
+@pytest.fixture(scope="session")
+def mtp(tmp_path_factory):
+    return cache(lambda family: write_mtp(*map(tmp_path_factory.mktemp, ("mtp", "donor")), family))
 
 
 @pytest.fixture(scope="session")

@@ -235,7 +235,7 @@ def quantize(model: Saved, scheme: dict[str, Any], directory: Path, also: tuple[
                 blocks, scales, plain[name] = _as_mxfp4(tensor)
                 encoded = {f"{name}_blocks": blocks, f"{name}_scales": scales}
             stored |= encoded
-        elif ".layers." in name and "vision" not in name and name.endswith(suffixes):
+        elif (".layers." in name or name.startswith("mtp.")) and "vision" not in name and name.endswith(suffixes):
             encoded, plain[name] = encode(tensor, scheme)
             stored = {name.removesuffix("weight") + suffix: part for suffix, part in encoded.items()} | stored
         else:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: the op of a linear attention layer between its projections."""
+"""Gated DeltaNet: the ops of a linear attention layer between its projections."""
 
 from __future__ import annotations
 
@@ -89,15 +89,39 @@ class DeltaNetParams:
     eps: float
 
 
+class DeltaNetMemory(NamedTuple):
+    """What one layer keeps.
+
+    Attributes:
+        states: uint8 [blocks, `state_bytes`], with rows any multiple of 16 bytes apart.
+        journal: contiguous uint8 [samples, `journal_bytes`], or None if no step has drafts. It holds what `commit`
+            needs of a token, in the row of that token's sample.
+    """
+
+    states: Array
+    journal: Array = None
+
+
 class DeltaNetOps(Protocol):
-    """The op of one `DeltaNetShape`. It follows the rules of `ModelOps`."""
+    """The ops of one `DeltaNetShape`. They follow the rules of `ModelOps`."""
 
     @property
     def state_bytes(self) -> int:
         """What one sequence's state takes in one layer: a multiple of 16."""
 
+    @property
+    def journal_bytes(self) -> int:
+        """What one token takes in a layer's journal: a multiple of 16."""
+
     def mix(
-        self, projected: Array, gates: Array, params: DeltaNetParams, states: Array, plan: StepPlan, *, out: Array
+        self,
+        projected: Array,
+        gates: Array,
+        params: DeltaNetParams,
+        memory: DeltaNetMemory,
+        plan: StepPlan,
+        *,
+        out: Array,
     ) -> None:
         """Run the tokens of `plan.recurrent_work`, into `out` [tokens, value heads × value_dim].
 
@@ -114,8 +138,15 @@ class DeltaNetOps(Protocol):
         state in its table's entry for the position before its first, or from zeros at position 0. It leaves the
         state after each chunk in that chunk's entry, unless that is -1; its last entry never is.
 
+        A decoding sequence of several tokens leaves its states as they are, and writes the journal instead.
+
         Args:
             projected: contiguous. It may have more columns than `DeltaNetShape.projected_width`.
             gates: its rows may lie further apart than their length.
-            states: uint8 [blocks, `state_bytes`], with rows any multiple of 16 bytes apart.
+        """
+
+    def commit(self, params: DeltaNetParams, memory: DeltaNetMemory, plan: StepPlan, lengths: Array) -> None:
+        """After sampling, take each sequence that `mix` wrote to the journal through the tokens that it has kept.
+
+        Those are its first, and any others before its slot's newest token. `lengths` is `SlotState.lengths`.
         """

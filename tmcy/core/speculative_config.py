@@ -10,13 +10,14 @@ from typing import Any
 from tmcy.backend.layouts import MAX_DRAFTS
 from tmcy.core import checks
 
-METHODS = {"ngram": 7, "draft_model": 4, "eagle3": 4, "dflash": MAX_DRAFTS, "dspark": MAX_DRAFTS}
+METHODS = {"ngram": 7, "draft_model": 4, "eagle3": 4, "mtp": 3, "dflash": MAX_DRAFTS, "dspark": MAX_DRAFTS}
 """Each method, with its default for `num_speculative_tokens`. A drafter that was trained for fewer makes those."""
 
 BLOCK_METHODS = ("dflash", "dspark")
 """One pass of these gives all of a step's drafts."""
 
-_NOT_IMPLEMENTED = ("eagle", "mtp", "qwen3_5_mtp", "deepseek_mtp", "hy3_mtp")
+_NOT_IMPLEMENTED = ("eagle", "deepseek_mtp", "hy3_mtp")
+_MTP_NAMES = ("qwen3_5_mtp", "qwen3_next_mtp")
 
 
 @dataclass
@@ -26,7 +27,8 @@ class SpeculativeConfig:
     Attributes:
         method: "ngram" looks drafts up in the request's own tokens. "draft_model" takes a smaller model with
             the same tokenizer, and "eagle3", "dflash" and "dspark" such a drafter that was trained for the target.
-        model: The drafter's directory, or its id on the hub.
+            "mtp", or "qwen3_5_mtp", is the layer for this that Qwen3.5 and Qwen3-Next come with.
+        model: The drafter's directory, or its id on the hub. For "mtp", the default is the target's.
         num_speculative_tokens: The most drafts that a step verifies for one request. None leaves it to the drafter.
         dflash_block_size: For "dflash" and "dspark": the drafts and one more. It replaces `num_speculative_tokens`.
         adaptive: Draft fewer, down to none, where more would not pay.
@@ -43,11 +45,12 @@ class SpeculativeConfig:
             raise ValueError(
                 f"the speculative method {self.method!r} is not implemented; these are: {', '.join(METHODS)}"
             )
+        self.method = "mtp" if self.method in _MTP_NAMES else self.method
         checks.choice("the speculative method", self.method, METHODS)
         self.model = os.fspath(self.model) if isinstance(self.model, os.PathLike) else self.model or ""
         if not isinstance(self.model, str):
             raise ValueError(f"the speculative model must be a directory or a hub id, not {checks.show(self.model)}")
-        if bool(self.model) == (self.method == "ngram"):
+        if self.method != "mtp" and bool(self.model) == (self.method == "ngram"):
             raise ValueError(f"the speculative method {self.method!r} {'takes no' if self.model else 'needs a'} model")
         if self.dflash_block_size is not None:
             if self.method not in BLOCK_METHODS:

@@ -123,5 +123,6 @@ class LanguageModel:
             self._outputs.run(BatchOp.FORWARD, phase, env)
         if stages & Stage.VERIFY:
             self.generation.run(BatchOp.FORWARD, phase, env)
+            self.transformer.commit(env[PLANS], self.generation.state.lengths)
         if stages & Stage.DRAFT and self._drafter:
             self._drafter.draft(env[DRAFTS], env)

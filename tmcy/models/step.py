@@ -41,6 +41,7 @@ class Step:
         residual: the step's rows of the residual stream.
         plans: one for each cache group.
         rotary: the step's cosines and sines, for each RoPE.
+        journals: by index into `caches`, each recurrent layer's `DeltaNetMemory.journal`, if steps can have drafts.
     """
 
     ops: ModelOps
@@ -51,7 +52,8 @@ class Step:
     residual: Array
     plans: Sequence[StepPlan]
     rotary: Sequence[Array]
-    deltanet_ops: Sequence[DeltaNetOps] = ()
+    deltanet_ops: Sequence[DeltaNetOps]
+    journals: Mapping[int, Array]
 
     def summed(self, op: Callable[..., Operand], *arguments: Any, epilogue: Epilogue) -> Operand:
         """Run a block's last op, of whose result each rank has one term. The epilogue gets the sum."""

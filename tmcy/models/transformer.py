@@ -16,6 +16,7 @@ from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.cache_spec import LayerCache, PagedCacheSpec, RecurrentCacheSpec
 from tmcy.models.heads import LMHeadBlock, PoolingHeadBlock
+from tmcy.models.layers.deltanet import DeltaNetBlock
 from tmcy.models.step import Buffers, Step
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -84,6 +85,13 @@ class Transformer:
             for shape, window in declared.caches
         )
         self._caches: Sequence[LayerCache] = ()
+        self._recurrent = [branch.block for branch in decoder.branches if isinstance(branch.block, DeltaNetBlock)]
+        samples = min(max_logits, max_batch_size * max_query_tokens)
+        self._journals = {
+            block.cache: arena.empty((samples, self._deltanet_ops[block.ops].journal_bytes), np.uint8)
+            for block in self._recurrent
+            if max_query_tokens > 1
+        }
 
         self.residual = arena.empty((max_tokens, config.shape.hidden), dtype)
         widest = {scratch.name: scratch for scratch in sorted(declared.scratches) if scratch.width}
@@ -158,18 +166,14 @@ class Transformer:
         for attention, rope, table in self._ropes:
             rotary.append(table[: len(residual)])
             attention.rotary(plans[0], rope, out=rotary[-1])
-        buffers = Buffers(self._memory, len(residual))
-        return Step(
-            ops or self.ops,
-            self._attention_ops,
-            self.collectives,
-            self._caches,
-            buffers,
-            residual,
-            plans,
-            rotary,
-            self._deltanet_ops,
-        )
+        return self._step(residual, plans, ops or self.ops, rotary)
+
+    def commit(self, plans: Sequence[StepPlan], lengths: Array) -> None:
+        """After sampling, take the recurrent layers through the drafts that were kept. Attention needs nothing."""
+        if plans[0].max_query_tokens > 1:
+            step = self._step(self.residual[: len(plans[0].tokens)], plans, self.ops, ())
+            for block in self._recurrent:
+                block.commit(step, lengths)
 
     def final_norm(self, x: Array, *, out: Array, samples: Array | None = None) -> None:
         """The last hidden states of rows of `residual`: of all of `x`, or of the tokens that `samples` names."""
@@ -184,3 +188,17 @@ class Transformer:
         """See `PoolingHeadBlock.forward`. It needs no other rank."""
         assert isinstance(self._decoder.head, PoolingHeadBlock)
         self._decoder.head.forward(self.pooling_ops, vectors)
+
+    def _step(self, residual: Array, plans: Sequence[StepPlan], ops: ModelOps, rotary: Sequence[Array]) -> Step:
+        return Step(
+            ops,
+            self._attention_ops,
+            self.collectives,
+            self._caches,
+            Buffers(self._memory, len(residual)),
+            residual,
+            plans,
+            rotary,
+            self._deltanet_ops,
+            self._journals,
+        )

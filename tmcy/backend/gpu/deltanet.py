@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tmcy.backend.deltanet import DeltaNetParams, DeltaNetShape
+from tmcy.backend.deltanet import DeltaNetMemory, DeltaNetParams, DeltaNetPlaces, DeltaNetShape
 from tmcy.backend.gpu.compiler import Target, Variant
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import BLOCK_TOKENS, Array, StepPlan
+from tmcy.backend.rounding import round_up
 
 if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
@@ -51,6 +52,7 @@ class CudaDeltaNetOps:
         self._launcher, self._shape, self._kernels = launcher, shape, Kernels.of(shape.dtype, launcher.target)
         launcher.load(self._kernels)
         self.state_bytes = shape.value_heads * HEAD_STATE_BYTES
+        self.journal_bytes = round_up(2 * shape.channels + 8 * shape.value_heads, 16)
         self._scratch = {
             "convolved": arena.empty((max_tokens, shape.channels), shape.dtype),
             "triangles": arena.empty((max_tokens, shape.value_heads, BLOCK_TOKENS), shape.dtype),
@@ -58,37 +60,62 @@ class CudaDeltaNetOps:
         }
 
     def mix(
-        self, projected: Array, gates: Array, params: DeltaNetParams, states: Array, plan: StepPlan, *, out: Array
+        self,
+        projected: Array,
+        gates: Array,
+        params: DeltaNetParams,
+        memory: DeltaNetMemory,
+        plan: StepPlan,
+        *,
+        out: Array,
     ) -> None:
-        shape, work = self._shape, plan.recurrent_work
-        block_stride, byte_stride = states.strides
-        if states.shape[1] != self.state_bytes or byte_stride != 1 or (states.data.ptr | block_stride) % 16:
-            raise TypeError(f"the states must be rows of {self.state_bytes} contiguous bytes, aligned to 16")
-        if gates.dtype != shape.dtype or gates.strides[1] != 2:
-            raise TypeError(f"the gates must be contiguous rows of {shape.dtype}")
-        layer = {
+        if gates.dtype != self._shape.dtype or gates.strides[1] != 2:
+            raise TypeError(f"the gates must be contiguous rows of {self._shape.dtype}")
+        layer = self._layer(params, memory.states, plan) | {
             "projected": projected,
             "out": out,
             "gates": gates.data.ptr,
+            "width": projected.shape[1],
+            "gate_stride": gates.strides[0] // 2,
+            **self._shape.places(gates.shape[1])._asdict(),
+        }
+        if prefilling := min(len(plan.recurrent_work), len(plan.prefill_work)):  # at most: each has an item in both
+            self._prefill(layer | self._scratch, prefilling, len(projected))
+        if len(plan.decode_work):
+            self._decode("deltanet_verify" if plan.max_query_tokens > 1 else "deltanet_decode", layer, memory, plan)
+
+    def commit(self, params: DeltaNetParams, memory: DeltaNetMemory, plan: StepPlan, lengths: Array) -> None:
+        unused = dict.fromkeys(("gates", "width", "gate_stride", *DeltaNetPlaces._fields), 0)
+        layer = self._layer(params, memory.states, plan) | {"projected": None, "out": None} | unused
+        self._decode("deltanet_commit", layer, memory, plan, lengths)
+
+    def _layer(self, params: DeltaNetParams, states: Array, plan: StepPlan) -> dict[str, Any]:
+        """The fields of a `Layer`, but for those of the step's inputs and outputs."""
+        block_stride, byte_stride = states.strides
+        if states.shape[1] != self.state_bytes or byte_stride != 1 or (states.data.ptr | block_stride) % 16:
+            raise TypeError(f"the states must be rows of {self.state_bytes} contiguous bytes, aligned to 16")
+        return {
             "states": states.data.ptr,
             "block_stride": block_stride,
             "blocks": plan.blocks,
-            "work": work,
+            "work": plan.recurrent_work,
             "conv": params.conv,
             "a_log": params.a_log,
             "dt_bias": params.dt_bias,
             "gamma": params.norm_weight,
             "eps": params.eps,
-            "key_heads": shape.key_heads,
-            "group": shape.group,
-            "width": projected.shape[1],
-            "gate_stride": gates.strides[0] // 2,
-            **shape.places(gates.shape[1])._asdict(),
+            "key_heads": self._shape.key_heads,
+            "group": self._shape.group,
         }
-        if prefilling := min(len(work), len(plan.prefill_work)):  # at most: each has an item in both lists
-            self._prefill(layer | self._scratch, prefilling, len(projected))
-        if len(plan.decode_work):
-            self._launcher.kernel(self._kernels.decode, "deltanet_decode")((shape.value_heads, len(work)), 256, **layer)
+
+    def _decode(
+        self, name: str, layer: dict[str, Any], memory: DeltaNetMemory, plan: StepPlan, lengths: Array = None
+    ) -> None:
+        fields = {"tokens": plan.tokens, "lengths": lengths, "journal": memory.journal}
+        grid = self._shape.value_heads, len(plan.recurrent_work)
+        self._launcher.kernel(self._kernels.decode, name)(
+            grid, 256, **layer, **fields, journal_stride=self.journal_bytes
+        )
 
     def _prefill(self, fields: dict[str, Any], sequences: int, tokens: int) -> None:
         kernel, shape, (_, prepare, scan) = self._launcher.kernel, self._shape, self._kernels

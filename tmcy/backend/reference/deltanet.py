@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tmcy.backend.deltanet import L2_EPS, DeltaNetParams, DeltaNetShape
+from tmcy.backend.deltanet import L2_EPS, DeltaNetMemory, DeltaNetParams, DeltaNetShape
 from tmcy.backend.layouts import BLOCK_TOKENS, Array, StepPlan
 from tmcy.backend.reference.streams import HostDriver, Queueing, queued
 from tmcy.backend.rounding import round_up
@@ -25,18 +25,29 @@ def _columns(starts: np.ndarray, size: int) -> np.ndarray:
 
 
 class ReferenceDeltaNetOps(Queueing):
-    """A state is S for each head, and then the latest inputs [taps - 1, channels]."""
+    """A state is S for each head, and then the latest inputs [taps - 1, channels].
+
+    A token in the journal is its inputs, each head's decay, and each head's β.
+    """
 
     def __init__(self, driver: HostDriver, shape: DeltaNetShape) -> None:
         super().__init__(driver)
         self._shape = shape
         self._memory_shape = shape.value_heads, shape.key_dim, shape.value_dim
         self._size = math.prod(self._memory_shape) + (shape.taps - 1) * shape.channels
-        self.state_bytes = round_up(4 * self._size, 16)
+        self._entry_size = shape.channels + 2 * shape.value_heads
+        self.state_bytes, self.journal_bytes = round_up(4 * self._size, 16), round_up(4 * self._entry_size, 16)
 
     @queued
     def mix(
-        self, projected: Array, gates: Array, params: DeltaNetParams, states: Array, plan: StepPlan, *, out: Array
+        self,
+        projected: Array,
+        gates: Array,
+        params: DeltaNetParams,
+        memory: DeltaNetMemory,
+        plan: StepPlan,
+        *,
+        out: Array,
     ) -> None:
         shape, places = self._shape, self._shape.places(gates.shape[1])
         key_heads = np.arange(shape.key_heads)
@@ -45,30 +56,58 @@ class ReferenceDeltaNetOps(Queueing):
         channels = np.concatenate([queries, queries + places.key, values + places.value])
         bs = _columns(key_heads * places.b_stride, shape.group)
 
-        for token, position, table, count, *_ in plan.recurrent_work.tolist():
+        for token, _, table, count, _, sample in plan.recurrent_work.tolist():
             if not count:
                 continue
             rows = slice(token, token + count)
             beta = _sigmoid(gates[rows, bs])
             decay = np.exp(-np.exp(params.a_log) * np.logaddexp(0, gates[rows, bs + places.a] + params.dt_bias))
-            memory, earlier = self._read(states, plan.blocks, table, position)
-            inputs = np.concatenate([earlier, projected[rows, channels]])
-            q, k, v = self._convolve(inputs, params.conv)
-
-            o = np.empty_like(v)
-            for i in range(count):
-                memory *= decay[i, :, None, None]
-                delta = beta[i, :, None, None] * (v[i, :, None] - k[i, :, None] @ memory)
-                memory += k[i, :, :, None] * delta
-                o[i] = (q[i, :, None] @ memory)[:, 0]
-                block = plan.blocks[table + (position + i) // BLOCK_TOKENS]
-                if i == count - 1 or (position + i + 1) % BLOCK_TOKENS == 0 and block >= 0:
-                    state = np.concatenate([memory.ravel(), inputs[i + 1 : i + shape.taps].ravel()])
-                    self._state(states, block)[:] = state
-
+            entries = np.concatenate([projected[rows, channels], decay, beta], axis=1)
+            if has_drafts := sample >= 0 and count > 1:
+                self._journal(memory)[sample : sample + count] = entries
+            o = self._recur(entries, params, memory.states, plan, token, table, save=not has_drafts)
             normed = params.norm_weight * o / np.sqrt(np.square(o).mean(axis=-1, keepdims=True) + params.eps)
             z = projected[rows, values + places.z]
             out[rows] = normed.reshape(count, -1) * z * _sigmoid(z)
+
+    @queued
+    def commit(self, params: DeltaNetParams, memory: DeltaNetMemory, plan: StepPlan, lengths: Array) -> None:
+        for token, _, table, count, _, sample in plan.recurrent_work.tolist():
+            if sample >= 0 and count > 1:
+                slot, position, _ = plan.tokens[token]
+                entries = self._journal(memory)[sample:][: max(1, lengths[slot] - 1 - position)]
+                self._recur(entries, params, memory.states, plan, token, table, save=True)
+
+    def _recur(
+        self,
+        entries: Array,
+        params: DeltaNetParams,
+        states: Array,
+        plan: StepPlan,
+        token: int,
+        table: int,
+        *,
+        save: bool,
+    ) -> np.ndarray:
+        """Sᵀq for a sequence's tokens from `token` on, given as the journal has them."""
+        shape, position = self._shape, plan.tokens[token, 1]
+        new, decay, beta = np.split(entries, [shape.channels, shape.channels + shape.value_heads], axis=1)
+        memory, earlier = self._read(states, plan.blocks, table, position)
+        inputs = np.concatenate([earlier, new])
+        q, k, v = self._convolve(inputs, params.conv)
+        o = np.empty_like(v)
+        for i in range(len(entries)):
+            memory *= decay[i, :, None, None]
+            delta = beta[i, :, None, None] * (v[i, :, None] - k[i, :, None] @ memory)
+            memory += k[i, :, :, None] * delta
+            o[i] = (q[i, :, None] @ memory)[:, 0]
+            block = plan.blocks[table + (position + i) // BLOCK_TOKENS]
+            if save and (i == len(entries) - 1 or (position + i + 1) % BLOCK_TOKENS == 0 and block >= 0):
+                self._state(states, block)[:] = np.concatenate([memory.ravel(), inputs[i + 1 : i + shape.taps].ravel()])
+        return o
+
+    def _journal(self, memory: DeltaNetMemory) -> np.ndarray:
+        return memory.journal.view(np.float32)[:, : self._entry_size]
 
     def _state(self, states: Array, block: int) -> np.ndarray:
         if block < 0:

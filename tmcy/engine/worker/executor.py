@@ -12,7 +12,6 @@ from tmcy.backend.interface import Arena, Device, Handle
 from tmcy.backend.layouts import Row, SharedPrefixes, SplitPolicy, StepPlan
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.cache_spec import PagedCacheSpec
 from tmcy.core.keys import COPY, DRAFTS, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
 from tmcy.core.mirror import Mirror
 from tmcy.core.request import RequestState
@@ -88,8 +87,6 @@ class ModelExecutor:
         transformer, self.batch = self.model.transformer, self.model.generation.batch
         self._collectives = transformer.collectives
         self.cache_layout = CacheLayout(self.model.cache_specs)
-        if store.speculation and not all(isinstance(spec, PagedCacheSpec) for spec in self.model.cache_specs):
-            raise ValueError("speculative_config is not supported with recurrent layers, which cannot undo a draft")
         split = SplitPolicy.common([model.split_policy for model in self.model.transformers])
         self.planner = Planner(
             self.batch,

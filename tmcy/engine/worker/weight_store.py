@@ -37,10 +37,10 @@ def model_config(directory: Path, config: TurbomindEngineConfig) -> ModelConfig:
 
 def drafter_checkpoint(config: TurbomindEngineConfig, directory: Path, target: ModelConfig) -> DrafterCheckpoint | None:
     """The drafter that has weights, if the engine has one. `directory` is the target's."""
-    if not config.speculation or not config.speculation.model:
+    if not (speculation := config.speculation) or speculation.method == "ngram":
         return None
-    found = locate(config.speculation.model, None, config.download_dir, weights=config.load_format != "random")
-    return read_drafter(config.speculation.method, found, target, directory)
+    found = locate(speculation.model or directory, None, config.download_dir, weights=config.load_format != "random")
+    return read_drafter(speculation.method, found, target, directory)
 
 
 class WeightStore:

@@ -17,14 +17,22 @@ from tmcy.models.drafters.drafter import Drafter, Target
 from tmcy.models.drafters.eagle3 import Eagle3
 from tmcy.models.drafters.eagle3_config import read_eagle3
 from tmcy.models.drafters.lookup import Lookup
+from tmcy.models.drafters.mtp import Mtp, read_mtp
 from tmcy.models.weights.model_weights import ModelWeights
 
-_READERS = {"draft_model": read_draft_model, "eagle3": read_eagle3, "dflash": read_dflash, "dspark": read_dspark}
+_READERS = {
+    "draft_model": read_draft_model,
+    "eagle3": read_eagle3,
+    "dflash": read_dflash,
+    "dspark": read_dspark,
+    "mtp": read_mtp,
+}
 _DRAFTERS: dict[str, Callable[[ModelWeights, Target], Drafter]] = {
     "draft_model": DraftModel,
     "eagle3": Eagle3,
     "dflash": DFlash,
     "dspark": DFlash,
+    "mtp": Mtp,
 }
 
 

@@ -13,6 +13,7 @@ from tmcy.core.tensor_map import TensorMap
 from tmcy.models.config import ModelConfig, read_config
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.passes import DraftPasses
+from tmcy.models.layers.deltanet import DeltaNet
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -43,6 +44,8 @@ class DraftModel:
 
 def read_draft_model(directory: Path, target: ModelConfig, target_directory: Path) -> ModelConfig:
     config = read_config(directory, dtype=target.shape.dtype.name, kv_bits=target.shape.kv_bits)
+    if any(isinstance(layer.mixer, DeltaNet) for layer in config.spec.layers):
+        raise CheckpointError(f"{directory} has recurrent layers, which cannot draft; Qwen3.5 has the method 'mtp'")
     own, wanted = config.shape.vocab, target.shape.vocab
     if not 0 <= wanted - own <= _MOST_PADDING_IDS:
         raise CheckpointError(f"{directory} has a vocabulary of {own} ids, and the target one of {wanted}")

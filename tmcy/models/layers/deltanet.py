@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tmcy.backend.deltanet import DeltaNetParams, DeltaNetShape
+from tmcy.backend.deltanet import DeltaNetMemory, DeltaNetParams, DeltaNetShape
+from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import Epilogue, Linear, Operand, Store
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.formats import Unquantized
@@ -97,15 +98,23 @@ class DeltaNetBlock:
     context: Scratch
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
-        cache, context = step.caches[self.cache], step.buffers[self.context]
+        context = step.buffers[self.context]
         step.ops.project(x, self.projection, Store(projected := step.buffers[self.projected]))
         gates = projected
         if self.gate_projection:
             step.ops.project(x, self.gate_projection, Store(gates := step.buffers[self.gates]))
         step.deltanet_ops[self.ops].mix(
-            projected, gates[:, self.gate_columns], self.params, cache.blocks, step.plans[cache.group], out=context
+            projected, gates[:, self.gate_columns], self.params, *self._memory_and_plan(step), out=context
         )
         return step.summed(step.ops.project, context, self.output, epilogue=epilogue)
+
+    def commit(self, step: Step, lengths: Array) -> None:
+        """See `DeltaNetOps.commit`."""
+        step.deltanet_ops[self.ops].commit(self.params, *self._memory_and_plan(step), lengths)
+
+    def _memory_and_plan(self, step: Step) -> tuple[DeltaNetMemory, StepPlan]:
+        cache = step.caches[self.cache]
+        return DeltaNetMemory(cache.blocks, step.journals.get(self.cache)), step.plans[cache.group]
 
 
 def _projections(weights: WeightBuilder, inputs: list[Part], gates: list[Part]) -> tuple[Linear, Linear | None, int]:

@@ -1,0 +1,80 @@
+"""EAGLE's way of drafting, which MTP layers share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.model_ops import Norm
+from tmcy.core.keys import PLANS
+from tmcy.core.tensor_map import TensorMap
+from tmcy.models.drafters.drafter import Target
+from tmcy.models.drafters.passes import DraftPasses
+from tmcy.models.layers.embedding import EmbeddingBlock
+from tmcy.models.transformer import Transformer
+from tmcy.models.weights.model_weights import ModelWeights
+
+
+class EagleDrafter(ABC):
+    """Position t pairs a state with token t + 1, and predicts token t + 2.
+
+    Where the target has computed the position, the state comes from the target. Beyond that it is the
+    drafter's own output at the position before. A step computes its positions again from the target's
+    states, so the cache never keeps what was only guessed.
+
+    Args:
+        norms: of the two halves of a pair: the token's embedding, and the state.
+        norm_output: the state that a later draft starts from has had the final norm.
+    """
+
+    layer_hooks: Mapping[int, Callable[[Array], None]] = {}
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        target: Target,
+        embedding: EmbeddingBlock,
+        norms: tuple[Norm, Norm],
+        *,
+        norm_output: bool,
+    ) -> None:
+        self._target, self._passes = target, DraftPasses(weights, target)
+        self._embedding, self._norms, self._norm_output = embedding, norms, norm_output
+        (tokens, hidden), dtype = self._passes.model.residual.shape, target.model.residual.dtype
+        self._state, self._embedded, self._pair = (
+            target.arena.empty((tokens, width), dtype) for width in (hidden, hidden, 2 * hidden)
+        )
+        self.model: Transformer | None = self._passes.model
+
+    def draft(self, count: int, env: TensorMap) -> None:
+        passes, state = self._passes, self._state[: len(env[PLANS][0].tokens)]
+        self._read_target(out=state)
+        self._forward(state, env[PLANS])
+        for index in range(count):
+            plans = passes.plan(env, count, index=index, shift=1)
+            samples = plans[0].samples
+            if index:
+                self._forward(state, plans)
+            passes.sample(passes.logits(samples), samples, env)
+            state = (passes.hidden if self._norm_output else self._state)[: len(samples)]
+            if not self._norm_output and index + 1 < count:
+                self._target.draft_ops.place(passes.model.residual, out=state, samples=samples)
+
+    @abstractmethod
+    def _read_target(self, *, out: Array) -> None:
+        """Write the state of each of the step's tokens."""
+
+    @abstractmethod
+    def _run_layers(self, state: Array, pair: Array, residual: Array, plans: Sequence[StepPlan]) -> None:
+        """Leave the last layer's output in `residual`."""
+
+    def _forward(self, state: Array, plans: Sequence[StepPlan]) -> None:
+        model, target = self._passes.model, self._target
+        embedded, pair, residual = (buffer[: len(state)] for buffer in (self._embedded, self._pair, model.residual))
+        self._embedding.forward(
+            model.ops, target.device, model.collectives, plans[0], target.next_ids, (), out=embedded
+        )
+        for part, half in enumerate((embedded, state)):
+            target.draft_ops.place(half, out=pair, part=part, norm=self._norms[part])
+        self._run_layers(state, pair, residual, plans)
