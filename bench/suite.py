@@ -21,7 +21,7 @@ from tmcy.checkpoint import locate
 HERE = Path(__file__).parent
 SHAPES = {path.stem: path for path in sorted((HERE / "shapes").glob("*.json"))}
 DENSE_SHAPES = ["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"]
-FORCED_DRAFTS = {"eagle3": 4, "dflash": 15, "dspark": 7}
+FORCED_DRAFTS = {"eagle3": 4, "dflash": 15, "dspark": 7, "mtp": 3}
 
 SETTINGS = {
     "max_batch_size": 256,
@@ -68,16 +68,17 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def prepared(name: str, arguments: argparse.Namespace) -> Iterator[Model]:
     """One of `SHAPES` with random weights; any other name is a directory or a hub id.
 
-    SHAPE+METHOD has the drafter SHAPE-METHOD make `FORCED_DRAFTS` a step, and acceptance is forced to two of them.
+    SHAPE+METHOD has the drafter SHAPE-METHOD, or the shape's own MTP layer, make `FORCED_DRAFTS` a step, and acceptance
+    is forced to two of them.
     """
     settings = SETTINGS | {"device": arguments.device} | arguments.engine
     shape, _, method = name.rpartition("+")
-    forced = 2 if method in FORCED_DRAFTS and f"{shape}-{method}" in SHAPES else None
+    forced = 2 if method in FORCED_DRAFTS and shape in SHAPES else None
     if forced:
         name = shape
         drafter: dict[str, Any] = {
             "method": method,
-            "model": f"{shape}-{method}",
+            "model": "" if method == "mtp" else f"{shape}-{method}",
             "num_speculative_tokens": FORCED_DRAFTS[method],
             "adaptive": False,
         }
