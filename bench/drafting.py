@@ -1,20 +1,27 @@
 """What drafters gain on real weights: tokens a step, and time, for three kinds of task.
 
 python -m bench.drafting [--model MODEL] [--draft-model MODEL] [--only ngram draft_model]
+python -m bench.drafting --count --device cpu   # tokens a step alone, in one batch and with the most drafts
+python -m bench.drafting --model smollm2-360m --only ngram --replay bench/results/drafting-SmolLM2-360M-Instruct.json
 
-Each prompt is answered alone and greedily. Only the time from the first token on is counted.
+Each prompt is answered alone and greedily. Only the time from the first token on is counted. `--replay` times lookup
+without the weights: a shape is made to give the answers that `--count` has saved, and lookup sees only those tokens.
 """
 
 from __future__ import annotations
 
 import inspect
+import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from bench.forced_acceptance import force_tokens
 from bench.results import save
 from bench.suite import argument_parser, prepared
-from tmcy import GenerationConfig, Pipeline, pipeline
+from tmcy import GenerationConfig, RequestOutput, TurboMind
 
 _CODE = inspect.getsource(textwrap.TextWrapper._munge_whitespace) + inspect.getsource(textwrap.indent)
 _LETTER = (
@@ -52,22 +59,53 @@ TASKS = {
 }
 
 
-def measure(pipe: Pipeline, prompts: Sequence[str], tokens: int, runs: int) -> dict[str, Any]:
-    config = GenerationConfig(max_new_tokens=tokens)
-    for _ in range(runs):  # the runs before the last capture the graphs
-        before = pipe.engine.get_schedule_metrics()
-        answers = [pipe(prompt, config) for prompt in prompts]
-    metrics = [answer.metrics for answer in answers if answer.metrics]
-    later = sum(answer.generate_token_len - 1 for answer in answers)
-    seconds = sum(each.finish_time - each.first_token_time for each in metrics) / 1e6
-    after = pipe.engine.get_schedule_metrics()
-    assert before and after
-    steps = later - (after.accepted_tokens - before.accepted_tokens)
+def chat_prompts(directory: Path) -> dict[str, list[list[int]]]:
+    from transformers import AutoTokenizer
+
+    template = partial(AutoTokenizer.from_pretrained(directory).apply_chat_template, add_generation_prompt=True)
     return {
-        "tokens": later,
-        "tokens_per_step": round(later / steps, 2),
-        "ms_per_token": round(1e3 * seconds / later, 4),
+        task: [template([{"role": "user", "content": text}], return_dict=False) for text in texts]
+        for task, texts in TASKS.items()
     }
+
+
+def figures_of(outputs: Iterable[RequestOutput], *, timed: bool) -> dict[str, Any]:
+    later = accepted = microseconds = 0
+    for output in outputs:
+        output.wait()
+        if output.error:
+            raise RuntimeError(output.error)
+        metrics = output.metrics
+        later, accepted = later + len(output.token_ids) - 1, accepted + metrics.accepted_tokens
+        microseconds += metrics.finish_time - metrics.first_token_time
+    figures = {"tokens": later, "tokens_per_step": round(later / (later - accepted), 2)}
+    return figures | ({"ms_per_token": round(microseconds / later / 1e3, 4)} if timed else {})
+
+
+def count(ask: Callable[[list[int]], RequestOutput], prompts: dict[str, list[list[int]]]) -> dict[str, Any]:
+    """The figures of each task, with the ids of its prompts and answers."""
+    outputs = {task: list(map(ask, prompts[task])) for task in prompts}
+    figures = {task: figures_of(outputs[task], timed=False) for task in prompts}
+    for task in prompts:
+        pairs = zip(prompts[task], outputs[task], strict=True)
+        figures[task]["ids"] = [json.dumps([prompt, output.token_ids]) for prompt, output in pairs]
+    return figures
+
+
+def answerer(engine: TurboMind, tokens: int) -> Callable[[list[int]], RequestOutput]:
+    return lambda prompt: engine.create_request().forward(prompt, GenerationConfig(max_new_tokens=tokens))
+
+
+def replayer(engine: TurboMind) -> Callable[[Any], RequestOutput]:
+    """Takes a prompt with its answer."""
+    set_script = force_tokens(engine)
+
+    def ask(pair: list[list[int]]) -> RequestOutput:
+        prompt, answer = pair
+        set_script(prompt + answer)
+        return engine.create_request().forward(prompt, GenerationConfig(max_new_tokens=len(answer), ignore_eos=True))
+
+    return ask
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -76,19 +114,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=["ngram", "draft_model"], default=["ngram", "draft_model"])
     parser.add_argument("--tokens", type=int, default=256, help="the most in an answer")
+    parser.add_argument("--count", action="store_true", help="measure no time, and save the answers")
+    parser.add_argument("--replay", type=Path, metavar="FILE", help="the results of --count")
     arguments = parser.parse_args(argv)
-    draft_model = {"method": "draft_model", "model": arguments.draft_model, "adaptive": False}
-    drafters: dict[str, Any] = {"ngram": {"method": "ngram"}, "draft_model": draft_model}
+    if arguments.replay and (arguments.count or arguments.only != ["ngram"]):
+        parser.error("--replay needs --only ngram, and does not go with --count")
+    drafters = {
+        "ngram": {"method": "ngram", "adaptive": not arguments.count},
+        "draft_model": {"method": "draft_model", "model": arguments.draft_model, "adaptive": False},
+    }
     with prepared(arguments.model, arguments) as model:
-        for name in ["plain", *arguments.only]:
-            settings = model.settings | {"session_len": 2048}
-            with pipeline(model.directory, settings, speculative_config=drafters.get(name)) as pipe:
-                figures = {
-                    task: measure(pipe, prompts, arguments.tokens, arguments.runs or 2)
-                    for task, prompts in TASKS.items()
-                }
-                print(name, figures, flush=True)
-                save(arguments, f"drafting-{model.name}", pipe.engine.device.name, {name: figures})
+        if arguments.replay:
+            saved = json.loads(arguments.replay.read_text())["figures"]["ngram"]
+            prompts = {task: list(map(json.loads, saved[task]["ids"])) for task in saved}
+        else:
+            prompts = chat_prompts(model.directory)
+        for name in ["plain"] * (not arguments.count) + arguments.only:
+            with model.open(session_len=2048, speculative_config=drafters.get(name)) as engine:
+                ask = replayer(engine) if arguments.replay else answerer(engine, arguments.tokens)
+                if arguments.count:
+                    figures = count(ask, prompts)
+                else:
+                    for _ in range(arguments.runs or 2):  # the runs before the last capture the graphs
+                        figures = {task: figures_of(map(ask, prompts[task]), timed=True) for task in prompts}
+                for task, cell in figures.items():
+                    print(f"{name:12}{task:12}", {key: cell[key] for key in cell if key != "ids"}, flush=True)
+                save(arguments, f"drafting-{model.name}", engine.device.name, {name: figures})
 
 
 if __name__ == "__main__":
