@@ -16,6 +16,7 @@ from tests.support.checkpoints import TINY
 
 HIDDEN, VOCAB, DRAFT_VOCAB = TINY["hidden_size"], TINY["vocab_size"], 192
 LAYER = TINY | {"model_type": "llama", "num_hidden_layers": 1, "rope_theta": 5000.0}
+SLIDING = LAYER | {"sliding_window": 20, "layer_types": ["sliding_attention"]}
 TARGET_LAYERS = 8
 
 # The config, the layer's name, and the target's layers whose inputs that config means.
@@ -33,7 +34,7 @@ FORMS = {
         (1, 3, 6),
     ),
     "speculators": (
-        {"speculators_model_type": "eagle3", "transformer_layer_config": LAYER, "draft_vocab_size": DRAFT_VOCAB}
+        {"speculators_model_type": "eagle3", "transformer_layer_config": SLIDING, "draft_vocab_size": DRAFT_VOCAB}
         | {"eagle_aux_hidden_state_layer_ids": [1, 2, 7], "norm_before_residual": True, "norm_before_fc": True},
         "layers.0",
         (1, 2, 7),
@@ -113,7 +114,9 @@ class Eagle3:
         normed = self._norm(states, "layer.hidden_norm")
         pair = torch.cat([self._norm(embedded, "layer.input_layernorm"), normed], dim=1)[None]
         angles = LlamaRotaryEmbedding(config)(pair, torch.arange(len(states))[None])
-        mixed = attention(pair, position_embeddings=angles, attention_mask=None)[0][0]
+        window = self.config.get("transformer_layer_config", {}).get("sliding_window", len(states))
+        seen = torch.ones(len(states), len(states), dtype=torch.bool).tril().triu(1 - window)
+        mixed = attention(pair, position_embeddings=angles, attention_mask=seen[None, None])[0][0]
         x = (normed if self.config.get("norm_before_residual") else states) + mixed
         return x + mlp(self._norm(x, "layer.post_attention_layernorm"))
 

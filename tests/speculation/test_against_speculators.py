@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
@@ -16,6 +15,7 @@ from tests.support.checkpoints import TINY
 speculators = pytest.importorskip("speculators")
 
 LAYER_IDS = [1, 4, 6]
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +46,15 @@ def features(target_path, tokens):
 @pytest.mark.parametrize(
     ("kind", "layers", "options"),
     [
-        ("llama", 1, {"norm_before_residual": False}),
-        ("llama", 2, {"norm_before_residual": True, "norm_before_fc": True}),
-        ("qwen3", 1, {"norm_before_residual": True, "fc_norm": True, "norm_output": True, "vocab": VOCAB}),
+        ("llama", [SLIDING], {"norm_before_residual": False}),
+        ("llama", [FULL, FULL], {"norm_before_residual": True, "norm_before_fc": True}),
+        ("qwen3", [FULL], {"norm_before_residual": True, "fc_norm": True, "norm_output": True, "vocab": VOCAB}),
     ],
 )
 def test_eagle3(deep, tmp_path, kind, layers, options):
-    layer = {"model_type": kind, "num_hidden_layers": layers}
+    """In training, a window stays where it was for the first draft, so only that one can be compared."""
+    layer = {"model_type": kind, "num_hidden_layers": len(layers), "layer_types": layers}
+    layer |= {"sliding_window": 20, "use_sliding_window": SLIDING in layers}
     model, ids = saved("eagle3", deep, tmp_path, layer, ttt_steps=DRAFTS, **options)
 
     def logits(target_path, tokens, drafts):
@@ -60,10 +62,11 @@ def test_eagle3(deep, tmp_path, kind, layers, options):
         rows, sequence = [], tokens + drafts
         with model.lm_head.register_forward_hook(lambda _, x, y: rows.append(y[0, len(tokens) - 2])):
             shifted = torch.tensor([sequence[1:]])
-            model(features(target_path, sequence[:-1]), shifted, torch.zeros_like(shifted), ttt_steps=DRAFTS)
+            model(features(target_path, sequence[:-1]), shifted, torch.zeros_like(shifted), ttt_steps=len(drafts) + 1)
         return torch.stack(rows).numpy()
 
-    assert_logits(deep, SimpleNamespace(path=tmp_path, target_ids=ids, logits=logits), "eagle3", "cpu")
+    drafter = SimpleNamespace(path=tmp_path, target_ids=ids, logits=logits)
+    assert_logits(deep, drafter, "eagle3", "cpu", drafts=1 if SLIDING in layers else DRAFTS)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_eagle3(deep, tmp_path, kind, layers, options):
 def test_blocks(deep, tmp_path, method, block_size, options):
     """The window covers the sequence, since in training it starts from the anchor and not from each token."""
     layer = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 200}
-    layer["layer_types"] = ["sliding_attention", "full_attention"]
+    layer["layer_types"] = [SLIDING, FULL]
     model, ids = saved(method, deep, tmp_path, layer, block_size=block_size, mask_token_id=301, **options)
 
     def logits(target_path, tokens, drafts):

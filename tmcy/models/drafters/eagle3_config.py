@@ -11,10 +11,16 @@ from tmcy.models.drafters.eagle3 import Eagle3Input
 from tmcy.models.drafters.feature_checkpoint import FeatureCheckpoint
 from tmcy.models.families import llama, qwen3
 from tmcy.models.layers.attention import Attention
+from tmcy.models.spec import LayerSpec
 
 _LAYER_FAMILIES = {"llama": llama.llama, "qwen3": qwen3.qwen3}
 _OPTIONS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+def _with_window(layer: LayerSpec, window: int) -> LayerSpec:
+    assert isinstance(layer.mixer, Attention)
+    return replace(layer, mixer=replace(layer.mixer, window=window))
 
 
 def read_eagle3(directory: Path, target: ModelConfig, target_directory: Path) -> ModelConfig:
@@ -24,6 +30,8 @@ def read_eagle3(directory: Path, target: ModelConfig, target_directory: Path) ->
         raise config.error("this is no EAGLE-3 checkpoint; the other methods are 'dflash', 'dspark' and 'draft_model'")
     kind, fields = config.layer_config("llama")
     spec = _LAYER_FAMILIES[kind].read(fields)
+    if fields.get("layer_types"):  # speculators gives Llama's layers a window too
+        spec = replace(spec, layers=tuple(map(_with_window, spec.layers, fields.windows(fields.window()))))
     fields.refuse_unread_features()
 
     section = config.section("eagle_config")
