@@ -10,10 +10,10 @@ struct Sequences {
     int* history;
     int history_stride;
 
-    // How many drafts the row's sequence can use: none before it samples or under a grammar, and none for
-    // its last token, which nothing follows.
+    // How many drafts the row's sequence can use: none before it samples, and none for its last token, which nothing
+    // follows.
     INLINE int room(const Row& row) const {
-        if (row.samples == 0 || row.slot == PADDING || settings[row.slot].guided) return 0;
+        if (row.samples == 0 || row.slot == PADDING) return 0;
         return settings[row.slot].max_length - 1 - lengths[row.slot];
     }
 };

@@ -1,5 +1,8 @@
 """A drafter changes no token and no logprob, whatever it drafts and whatever else the engine does."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 
@@ -8,7 +11,8 @@ from tests.generation.test_matrix import MECHANISMS, PLAIN, REQUESTS
 from tests.support.draws import agreed_length
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
 from tests.support.serving import finished, generate, generate_all, open_engine, submit
-from tmcy import GenerationConfig, SessionParam
+from tmcy import GenerationConfig, SessionParam, Tokenizer
+from tmcy.text.grammar import GrammarCompiler
 
 EVERY_MECHANISM = {key: value for settings, _ in MECHANISMS.values() for key, value in settings.items()}
 LOOPING = {"logit_bias": {7: 9.0, 8: 9.0}, "ignore_eos": True}  # most tokens are one of two, which a lookup can guess
@@ -51,7 +55,10 @@ def test_the_matrix(plain, tiny_chat, near_copy, make_checkpoint, device, drafte
     assert_same(tiny_chat, REQUESTS, outputs, plain, device)
     assert all(bool(getattr(snapshot, proof)) == (mechanisms is EVERY_MECHANISM) for _, proof in MECHANISMS.values())
     low, high = {"itself": (1 if device == "cpu" else 0.9, 1), "near": (0.2, 0.85)}.get(drafter, (0, 0.05))
-    assert low <= snapshot.accepted_tokens / snapshot.draft_tokens <= high
+    free = [
+        each.metrics for each, (_, options) in zip(outputs, REQUESTS, strict=True) if "response_format" not in options
+    ]
+    assert low <= sum(each.accepted_tokens for each in free) / sum(each.draft_tokens for each in free) <= high
     assert snapshot.draft_tokens == sum(output.metrics.draft_tokens for output in outputs)
     assert snapshot.graph_replays >= snapshot.steps or mechanisms is PLAIN
 
@@ -86,6 +93,48 @@ def test_stops_and_limits_hold_in_mid_draft(tiny, device):
             assert (stopped.token_ids, stopped.finish_reason) == (whole.token_ids[:count], "stop")
 
 
+@pytest.mark.parametrize("mechanisms", [PLAIN, EVERY_MECHANISM], ids=["plain", "every mechanism"])
+def test_output_rows_are_those_of_the_kept_tokens(tiny_chat, near_copy, device, mechanisms):
+    """Only a request for the inner layers' states gets no drafts."""
+    outputs = {"output_logits": "generation", "output_last_hidden_state": "all", "max_new_tokens": 30}
+    requests = [
+        (random_ids(110 + n, n), outputs | {"logit_bias": {7: 3.0}, "stop_token_ids": [[7, 7]], "min_new_tokens": 20})
+        for n in range(4)
+    ]
+    requests[0][1]["output_hidden_states"] = "generation"
+    with open_engine(tiny_chat, device, **mechanisms, **drafting("draft_model", near_copy)) as engine:
+        results = generate_all(engine, requests)
+        assert bool(metrics(engine).preemptions) == (mechanisms is EVERY_MECHANISM)
+    head = tiny_chat.tensors["lm_head.weight"].astype(np.float32)
+    for (prompt, _), output in zip(requests, results, strict=True):
+        expected, tolerance = tiny_chat.logits(prompt + output.token_ids[:-1]), LOGIT_TOLERANCE[device]
+        np.testing.assert_allclose(to_numpy(output.tensors["logits"]), expected[len(prompt) - 1 :], atol=tolerance)
+        np.testing.assert_allclose(to_numpy(output.tensors["last_hidden_state"]) @ head.T, expected, atol=tolerance)
+        assert (0 < output.metrics.accepted_tokens < output.metrics.draft_tokens) == (output is not results[0])
+    assert {output.finish_reason for output in results[1:]} == {"stop", "length"}
+
+
+@pytest.mark.parametrize(("tp", "late"), [(1, False), (1, True), (2, False)])
+def test_a_grammar_keeps_the_drafts_that_it_allows(tiny_chat, device, monkeypatch, tp, late):
+    """Lookup drafts what the prompt has. The grammar takes its first part, forbids its second, and ends in its third."""
+    tokenizer, calls = Tokenizer(str(tiny_chat.path)), itertools.count()
+    prompt, pattern = tokenizer.encode("q1z2j3k4x5q6z7; 98765; j8k9x0q1z2j3"), "q1z2j3k4x5q6z7; [a-z]{3}; j8k9x0q"
+    options = {"response_format": {"type": "regex", "regex": pattern}, "logprobs": 0, "output_logits": "generation"}
+    device = "cpu" if tp > 1 else device
+    with open_engine(tiny_chat, device) as engine:
+        expected = generate(engine, prompt, 60, **options)
+    if late:
+        fill = GrammarCompiler.advance_and_fill
+        monkeypatch.setattr(GrammarCompiler, "fill_masks", lambda *a: (fill(*a[:5]), set() if next(calls) % 4 else {0}))
+    with open_engine(tiny_chat, device, tp=tp, **drafting("ngram", count=5)) as engine:
+        output = generate(engine, prompt, 60, **options)
+    assert re.fullmatch(pattern, tokenizer.decode(output.token_ids)) and output.finish_reason == "stop"
+    assert device == "cuda" or output.token_ids == expected.token_ids
+    logits = tiny_chat.logits(prompt + output.token_ids[:-1])[len(prompt) - 1 :]
+    np.testing.assert_allclose(to_numpy(output.tensors["logits"]), logits, atol=LOGIT_TOLERANCE[device])
+    assert 8 <= output.metrics.accepted_tokens < output.metrics.draft_tokens
+
+
 def test_outputs_sessions_sleep_and_updates(tiny, make_checkpoint, device):
     prompt, other = random_ids(70), make_checkpoint(seed=1)
     with open_engine(tiny, device, **drafting("draft_model", tiny.path)) as engine:
@@ -94,7 +143,7 @@ def test_outputs_sessions_sleep_and_updates(tiny, make_checkpoint, device):
             scored = submit(engine, prompt, 9, prompt_logprobs=0)
         ids = prompt + finished(logits).token_ids[:-1]
         np.testing.assert_allclose(to_numpy(logits.tensors["logits"]), tiny.logits(ids), atol=LOGIT_TOLERANCE[device])
-        assert len(logits.tensors["last_hidden_state"]) == 9
+        assert len(logits.tensors["last_hidden_state"]) == 9 and logits.metrics.accepted_tokens > 0
         assert len(finished(scored).prompt_logprobs) == 69 and scored.metrics.accepted_tokens > 0
 
         request, config = engine.create_request(), GenerationConfig(max_new_tokens=70)

@@ -14,8 +14,8 @@ LONGEST_MATCH = 32
 class DraftOps(Protocol):
     """They follow `SamplingOps.commit`, and write drafts to each slot's history from its length on.
 
-    `rows` are the step's `Row` records. A row gets no draft if it has no sample or has a grammar, and none
-    for the last position of its sequence.
+    `rows` are the step's `Row` records. A row gets no draft if it has no sample, and none for the
+    last position of its sequence.
     """
 
     def look_up(self, rows: Array, state: SlotState, count: int) -> None:

@@ -102,7 +102,15 @@ class Generation:
             self._modules = _InOrder(
                 store,
                 GuidedDecoding(
-                    self.device, memory, grammars, group, rows=rows, vocab=vocab, phases=phases, timeout=timeout
+                    self.device,
+                    memory,
+                    grammars,
+                    group,
+                    self.state.history,
+                    rows=rows,
+                    vocab=vocab,
+                    phases=phases,
+                    timeout=timeout,
                 ),
                 LogitsProcessor(ops, self.state, memory, rows=rows, width=width),
                 self.sampling,

@@ -69,7 +69,7 @@ class OutputProcessor:
                 self._write_layer([row], self._model.layers, self._model.residual)
                 self._write_pooled(row, outputs)
                 self._write_other_logits(row, outputs)
-                outputs.written = max(outputs.written, row.end)
+                outputs.written = max(outputs.written, row.end - max(0, row.samples - 1))  # a draft may be wrong
         elif op is BatchOp.DEL:
             left = [slot for slot in env[SLOTS] if self._requests.pop(slot, None)]
             env[OVERFLOWED_SLOTS] = [slot for slot in left if self._overflowed.host[slot]]
@@ -87,10 +87,10 @@ class OutputProcessor:
         self._device.flag_non_finite(written, out=self._overflowed.device[slot : slot + 1])
 
     def _write_sampled_logits(self, row: Row, outputs: _Outputs) -> None:
-        """The very logits that the row's token was sampled from. Sampling checks them."""
+        """The very logits that the row's tokens were sampled from. Sampling checks them."""
         if outputs.buffers.logits and row.samples:
-            logits = self.logits[row.sample : row.sample + 1, : self._model.vocab]
-            self._device.copy(logits, out=outputs.buffers.logits.rows(row.end - 1, row.end))
+            logits = self.logits[row.sample : row.sample + row.samples, : self._model.vocab]
+            self._device.copy(logits, out=outputs.buffers.logits.rows(row.end - row.samples, row.end))
 
     def _write_hidden(self, row: Row, outputs: _Outputs) -> None:
         if span := outputs.buffers.hidden:

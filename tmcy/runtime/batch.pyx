@@ -3,7 +3,7 @@
 from libc.stdint cimport int32_t
 
 from tmcy.runtime.progress cimport DISCARDED, LENGTH, NOT_FINITE, Progress
-from tmcy.runtime.records cimport PADDING, SampledToken, upper_length
+from tmcy.runtime.records cimport PADDING, SampledToken, certain_end, upper_length
 
 NEVER = 2**31 - 1, 0
 
@@ -139,12 +139,12 @@ cdef class PersistentBatch:
         return 0
 
     cdef void withdraw_sample(self, Row* row) noexcept nogil:
-        """Take back the last token of a submitted row whose sample will fail. A later step computes it again."""
+        """Take back the sampling tokens of a submitted row whose first sample will fail. They are computed again."""
         cdef Sequence* sequence = &self.sequences[row.slot]
-        sequence.pending -= 1
-        sequence.computed -= 1
+        sequence.pending -= row.samples
+        sequence.computed -= row.samples
         sequence.drafts = 0
-        row.count -= 1
+        row.count -= row.samples
         row.samples = 0
 
     cdef int submit(self, Phase phase) except -1 nogil:
@@ -167,7 +167,7 @@ cdef class PersistentBatch:
             if sequence.ending:  # it ended after this step was submitted
                 continue
             if sequence.outputs_until:
-                (<Progress>sequence.progress).reach(row.position + row.count)
+                (<Progress>sequence.progress).reach(certain_end(row))
             if row.samples:
                 self.accept(<Phase>phase, row)
             elif row.position + row.count == sequence.max_length:
@@ -187,6 +187,8 @@ cdef class PersistentBatch:
                 break
             ending = sampled.outcome
             if ending < NOT_FINITE:
+                if sequence.outputs_until:
+                    (<Progress>sequence.progress).reach(sequence.keys.size())
                 sequence.keys.push_back(sampled.token)
                 (<Progress>sequence.progress).append(
                     sampled.token, phase.logprobs + row.logprobs_at + count * sequence.logprobs, sequence.logprobs

@@ -159,6 +159,11 @@ cdef inline int cache_end(const Sequence* sequence, int end, int lookahead) noex
     return min(end + lookahead, sequence.max_length)
 
 
+cdef inline int certain_end(const Row* row) noexcept nogil:
+    """The position after a row's tokens, without its drafts."""
+    return row.position + row.count - max(0, row.samples - 1)
+
+
 cdef inline bint is_decoding(const Row* row) noexcept nogil:
     """Whether the row is one token, or a token and its drafts."""
     return row.count == 1 or row.samples > 1

@@ -260,5 +260,5 @@ cdef inline int room_for_samples(const Sequence* sequence) noexcept nogil:
 
 
 cdef inline bint takes_drafts(const Sequence* sequence) noexcept nogil:
-    """Masks and output rows are made on the host, which must know their positions when it submits the step."""
-    return not sequence.guided and sequence.outputs_until <= sequence.prompt_length
+    """Inner layers' outputs are written in mid-pass, so the host must know their positions when it submits a step."""
+    return sequence.eager_until <= sequence.prompt_length

@@ -10,7 +10,7 @@ from tmcy.runtime.metrics_board cimport Figures
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.planner cimport Planner
 from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, STOP, Progress
-from tmcy.runtime.records cimport Row, Sequence, Shape, ScheduledStep
+from tmcy.runtime.records cimport Row, Sequence, Shape, ScheduledStep, certain_end
 from tmcy.runtime.request_queue cimport RequestQueue
 from tmcy.runtime.scheduler cimport Scheduler
 from tmcy.runtime.signal_queue cimport SignalQueue
@@ -192,8 +192,19 @@ cdef class StepLoop:
         elif step.tokens:
             self.launch(phase, model | generation)
         if step.has_outputs:
+            if self.scheduler.policy.max_drafts:
+                self.settle_positions(step)
             self.write_outputs(phase)
         return phase.c_fetch()
+
+    cdef int settle_positions(self, ScheduledStep* step) except -1 nogil:
+        """Read the steps before the newest, and replace the upper bounds in its rows by the true positions."""
+        cdef size_t index
+        self.read_all_but(1)
+        for index in range(step.rows.size()):
+            if step.rows[index].follows:
+                step.rows[index].position = self.batch.sequences[step.rows[index].slot].keys.size() - 1
+        return 0
 
     cdef int launch(self, Phase phase, int stages) except -1 nogil:
         cdef ScheduledStep* step = &phase.step
@@ -319,7 +330,7 @@ cdef class StepLoop:
             sequence = &self.batch.sequences[row.slot]
             if not sequence.ending and row.position < sequence.outputs_until:
                 rows.append(row)
-                sequence.outputs_from = max(sequence.outputs_from, row.position + row.count)
+                sequence.outputs_from = max(sequence.outputs_from, certain_end(&row))
         self.host.write_outputs(phase.index, rows)
         return 0
 

@@ -16,8 +16,7 @@ def _room(row: Row, state: SlotState) -> int:
     """How many drafts the row's sequence can use."""
     if not row.samples or row.slot == PADDING:
         return 0
-    settings = state.settings[row.slot].view(SETTINGS)[0]
-    return 0 if settings["guided"] else settings["max_length"] - 1 - state.lengths[row.slot]
+    return state.settings[row.slot].view(SETTINGS)[0]["max_length"] - 1 - state.lengths[row.slot]
 
 
 def _clear(plan: StepPlan) -> None:

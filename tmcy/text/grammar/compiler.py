@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tmcy.backend.rounding import ceil_div
+from tmcy.core.matcher_input import MatcherInput
 from tmcy.text.grammar.masks import Grammar, MaskFiller, Matcher
 from tmcy.text.grammar.response_format import MAX_CHARACTERS, serialize
 from tmcy.text.grammar.sandbox import Sandbox
@@ -77,24 +78,27 @@ class GrammarCompiler:
         return self.submit(response_format).result()
 
     def advance_and_fill(
-        self, matchers: Sequence[Matcher], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray
+        self, matchers: Sequence[Matcher], tokens: Sequence[int | MatcherInput], rows: Sequence[int], masks: np.ndarray
     ) -> dict[int, str]:
         """Feeds `tokens[i]` to `matchers[i]`, unless it is negative, then writes its next mask to `masks[rows[i]]`.
 
         `masks` is a contiguous int32 array with one bit for each id of the vocabulary, set where the
         token is allowed. The work is spread over threads, without the GIL. A matcher whose grammar
-        is complete, or that has failed, allows only the EOS ids.
+        is complete, or that has failed, allows only the EOS ids. The masks after a `MatcherInput`'s
+        drafts go to the rows that follow `rows[i]`.
 
         Returns:
             A message for each index `i` whose matcher has failed.
         """
         self._check(masks)
-        return self._load().filler.fill_now(matchers, tokens, rows, masks) if matchers else {}
+        return (
+            self._load().filler.fill_now(matchers, list(map(MatcherInput.of, tokens)), rows, masks) if matchers else {}
+        )
 
     def fill_masks(
         self,
         matchers: Sequence[Matcher],
-        tokens: Sequence[int],
+        tokens: Sequence[int | MatcherInput],
         rows: Sequence[int],
         masks: np.ndarray,
         timeout: float,
@@ -113,7 +117,8 @@ class GrammarCompiler:
         self._check(masks)
         if not matchers:
             return {}, set()
-        return self._load().filler.fill_within(matchers, tokens, rows, masks, timeout, has_other_rows)
+        inputs = list(map(MatcherInput.of, tokens))
+        return self._load().filler.fill_within(matchers, inputs, rows, masks, timeout, has_other_rows)
 
     def close(self) -> None:
         """Ends the threads and processes. Grammars that are not yet compiled fail."""

@@ -7,6 +7,7 @@ trusted grammars share one batch, and each of the others has a batch and a threa
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import threading
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tmcy.backend.rounding import ceil_div
+from tmcy.core.matcher_input import MatcherInput
 from tmcy.text.grammar.threads import DaemonPool
 from tmcy.text.grammar.trial import failure
 
@@ -70,10 +72,21 @@ class Matcher:
 
 @dataclass(frozen=True)
 class MaskBatch:
-    """The masks of some matchers, and the reason for each row that has failed."""
+    """The masks of some matchers, and the reason for each row that has failed.
+
+    Attributes:
+        after_drafts: for each row with drafts, the masks after them, up to the first that its grammar forbids.
+    """
 
     masks: np.ndarray
     failures: dict[int, str]
+    after_drafts: dict[int, list[np.ndarray]]
+
+    def write_after_drafts(self, row: int, out: np.ndarray) -> None:
+        """`out` has a row for each draft that is asked about. Those after a forbidden one allow nothing."""
+        out[:] = 0
+        for target, mask in zip(out, self.after_drafts.get(row, ()), strict=False):
+            target[:] = mask[: len(target)]
 
 
 class MaskFiller:
@@ -89,23 +102,25 @@ class MaskFiller:
         self._of_thread = threading.local()
 
     def fill_now(
-        self, matchers: Sequence[Matcher], tokens: Sequence[int], rows: Sequence[int], masks: np.ndarray
+        self, matchers: Sequence[Matcher], inputs: Sequence[MatcherInput], rows: Sequence[int], masks: np.ndarray
     ) -> dict[int, str]:
-        batch = self._compute(self._shared_executor, matchers, tokens)
+        batch = self._compute(self._shared_executor, matchers, inputs)
         masks[list(rows)] = batch.masks[:, : masks.shape[1]]
+        for index in batch.after_drafts:
+            batch.write_after_drafts(index, masks[rows[index] + 1 :][: len(inputs[index].drafts)])
         return batch.failures
 
     def fill_within(
         self,
         matchers: Sequence[Matcher],
-        tokens: Sequence[int],
+        inputs: Sequence[MatcherInput],
         rows: Sequence[int],
         masks: np.ndarray,
         timeout: float,
         has_other_rows: bool,
     ) -> tuple[dict[int, str], set[int]]:
         deadline = time.monotonic() + timeout
-        wait(self._start(matchers, tokens, timeout), timeout)
+        wait(self._start(matchers, inputs, timeout), timeout)
         members: dict[Future[MaskBatch], list[tuple[int, int]]] = defaultdict(list)
         for index, matcher in enumerate(matchers):
             assert matcher.pending is not None
@@ -125,6 +140,8 @@ class MaskFiller:
             masks[[rows[index] for index, _ in places]] = ready[:, : masks.shape[1]]
             for index, place in places:
                 matchers[index].pending = None
+                if drafts := inputs[index].drafts:
+                    batch.write_after_drafts(place, masks[rows[index] + 1 :][: len(drafts)])
                 if place in batch.failures:
                     failures[index] = batch.failures[place]
         return failures, late
@@ -132,55 +149,83 @@ class MaskFiller:
     def close(self) -> None:
         self._threads.close()
 
-    def _start(self, matchers: Sequence[Matcher], tokens: Sequence[int], timeout: float) -> list[Future[MaskBatch]]:
+    def _start(
+        self, matchers: Sequence[Matcher], inputs: Sequence[MatcherInput], timeout: float
+    ) -> list[Future[MaskBatch]]:
         """Starts on each mask that is not under way. Returns the batches that are worth waiting for."""
         groups: dict[Grammar | None, list[int]] = defaultdict(list)
-        for index, (matcher, token) in enumerate(zip(matchers, tokens, strict=True)):
+        for index, (matcher, given) in enumerate(zip(matchers, inputs, strict=True)):
             if matcher.pending is None:
                 groups[matcher.grammar if matcher.grammar.steps_alone > 0 else None].append(index)
-            elif token >= 0:
+            elif given.tokens or given.drafts:
                 raise ValueError(f"matcher {index} is given a token before it has given its mask")
         quick = []
         for grammar, indices in groups.items():
             group = [matchers[index] for index in indices]
             is_quick = grammar is None or not grammar.is_slow
             compute = self._compute_shared if grammar is None else self._compute_alone
-            future = self._threads.submit(partial(compute, group, [tokens[index] for index in indices], timeout))
+            future = self._threads.submit(partial(compute, group, [inputs[index] for index in indices], timeout))
             for place, matcher in enumerate(group):
                 matcher.pending = future, place
             if is_quick:
                 quick.append(future)
         return quick
 
-    def _compute_shared(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> MaskBatch:
+    def _compute_shared(self, matchers: list[Matcher], inputs: list[MatcherInput], timeout: float) -> MaskBatch:
         started = time.monotonic()
-        batch = self._compute(self._shared_executor, matchers, tokens)
+        batch = self._compute(self._shared_executor, matchers, inputs)
         if time.monotonic() - started > timeout:
             for grammar in {matcher.grammar for matcher in matchers}:
                 grammar.distrust()
         return batch
 
-    def _compute_alone(self, matchers: list[Matcher], tokens: list[int], timeout: float) -> MaskBatch:
+    def _compute_alone(self, matchers: list[Matcher], inputs: list[MatcherInput], timeout: float) -> MaskBatch:
         from llguidance import LLExecutor
 
         if not hasattr(self._of_thread, "executor"):
             self._of_thread.executor = LLExecutor(1)
         started = time.monotonic()
-        batch = self._compute(self._of_thread.executor, matchers, tokens)
+        batch = self._compute(self._of_thread.executor, matchers, inputs)
         matchers[0].grammar.record_step_alone(was_slow=time.monotonic() - started > timeout / 2)
         return batch
 
-    def _compute(self, executor: LLExecutor, matchers: Sequence[Matcher], tokens: Sequence[int]) -> MaskBatch:
+    def _compute(self, executor: LLExecutor, matchers: Sequence[Matcher], inputs: Sequence[MatcherInput]) -> MaskBatch:
         states = [matcher.state for matcher in matchers]
-        drawn = [(state, int(token)) for state, token in zip(states, tokens, strict=True) if token >= 0]
-        if len(drawn) == 1:  # llguidance keeps the GIL for a batch of one, even to wait for the lexer's lock
-            drawn.append((self._filler(), 0))
-        if drawn:
-            executor.consume_token_par(drawn)
+        for tokens in itertools.zip_longest(*(each.tokens for each in inputs)):
+            self._consume(executor, [pair for pair in zip(states, tokens, strict=True) if pair[1] is not None])
+        masks = self._masks(executor, states)
+        failures = {row: failure(state) for row, state in enumerate(states) if state.is_error()}
+        return MaskBatch(masks, failures, self._follow_drafts(executor, states, inputs, masks))
+
+    def _follow_drafts(
+        self, executor: LLExecutor, states: Sequence[LLMatcher], inputs: Sequence[MatcherInput], masks: np.ndarray
+    ) -> dict[int, list[np.ndarray]]:
+        """Copies of the matchers take the drafts side by side, each for as long as its masks allow them."""
+        latest = {row: masks[row] for row, each in enumerate(inputs) if each.drafts}
+        found: dict[int, list[np.ndarray]] = {row: [] for row in latest}
+        copies: dict[int, LLMatcher] = {}
+        for depth in itertools.count():
+            drafts = {row: inputs[row].drafts[depth] for row in latest if depth < len(inputs[row].drafts)}
+            if not (drafts := {row: draft for row, draft in drafts.items() if _allows(latest[row], draft)}):
+                break
+            copies = {row: copies[row] if depth else states[row].deep_copy() for row in drafts}
+            self._consume(executor, [(copies[row], draft) for row, draft in drafts.items()])
+            later = zip(drafts, self._masks(executor, list(copies.values())), strict=True)
+            latest = {row: mask for row, mask in later if not copies[row].is_error()}
+            for row, mask in latest.items():
+                found[row].append(mask)
+        return found
+
+    def _consume(self, executor: LLExecutor, pairs: list[tuple[LLMatcher, int]]) -> None:
+        if len(pairs) == 1:  # llguidance keeps the GIL for a batch of one, even to wait for the lexer's lock
+            pairs.append((self._filler(), 0))
+        executor.consume_token_par(pairs)
+
+    def _masks(self, executor: LLExecutor, states: Sequence[LLMatcher]) -> np.ndarray:
         masks = np.empty((len(states), self._words), np.int32)
         targets = [(state, row) for row, state in enumerate(states)]
         executor.unsafe_compute_mask_ptr(targets, masks.ctypes.data, self._words * 4, len(masks))
-        return MaskBatch(masks, {row: failure(state) for row, state in enumerate(states) if state.is_error()})
+        return masks
 
     def _filler(self) -> LLMatcher:
         """A matcher that has failed already, and so takes no time."""
@@ -189,3 +234,7 @@ class MaskFiller:
         if not hasattr(self._of_thread, "filler"):
             self._of_thread.filler = LLMatcher(self._tokenizer, "", log_level=0)
         return self._of_thread.filler
+
+
+def _allows(mask: np.ndarray, token: int) -> bool:
+    return token // 32 < len(mask) and bool(int(mask[token // 32]) >> token % 32 & 1)
