@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -226,7 +227,7 @@ def layer(bench: Bench, shape: Shape) -> Iterator[Row]:
 
 def attention(bench: Bench, shape: Shape, rows: int, length: int, *, prefill: bool) -> Row:
     """Ours includes RoPE and the cache write; PyTorch's reads contiguous keys and values and does neither."""
-    ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=rows)
+    ops: Any = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=rows)
     plan, cache_shape = bench.plan(attention_shape(shape), ops, rows, length, prefill=prefill)
     tokens, cache_bytes = rows * length if prefill else rows, 4 * rows * length * shape.kv_heads * shape.head_dim
     qkv = bench.normal(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
@@ -294,13 +295,15 @@ def sampling(bench: Bench, shape: Shape) -> Iterator[Row]:
     for name, values in filters.items():
         settings = np.zeros(256, SETTINGS)
         settings["temperature"], settings["top_k"], settings["top_p"] = values
+        settings["seed"] = range(256)
         state = SlotState(
             tables[0], bench.integers(settings.view(np.int32), -1, 16), tables[1], tables[2], lengths=None
         )
         for rows in (1, 256):
+            runs = [slice(first, first + rows) for first in range(0, 256, rows)]  # the time depends on the draw
             jobs: list[Callable[[], None]] = [
-                partial(ops.sample, batch[:rows], samples[:rows], state, sampled=draws, cutoffs=cutoffs)
-                for batch in 4 * logits
+                partial(ops.sample, batch[run], samples[run], state, sampled=draws, cutoffs=cutoffs, all_cutoffs=False)
+                for batch, run in zip(8 * logits, cycle(runs), strict=False)
             ]
             yield {
                 "case": f"{rows} rows, {name}",

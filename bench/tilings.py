@@ -62,7 +62,7 @@ def layer_timer(bench: Bench, shape: Shape, ops: Any) -> Callable[[int], Callabl
         router = Linear(bench.normal(shape.experts, shape.hidden, std=0.02))
         return [*map(linear, sizes), router, ExpertWeights(shape.routing, gate_up, down)]
 
-    attention_ops = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=256)
+    attention_ops: Any = bench.device.attention_ops(attention_shape(shape), bench.arena, max_rows=256)
     sizes, attention = shape.matrices, AttentionParams(shape.head_dim**-0.5)
     layers = [weights_of_a_layer() for _ in range(3 if shape.experts or shape.hidden > 2048 else 6)]  # more than L2
     norm, rotary = Norm(bench.normal(shape.hidden), 1e-5), bench.normal(256, shape.head_dim, dtype=np.float32)
