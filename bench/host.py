@@ -6,7 +6,8 @@ step    host time per steady decode step at batch 256
 idle    the share of steady decode in which the GPU runs no kernel (needs PyTorch's profiler)
 stream  `mixed` streamed as text, against `mixed` as token ids
 spin    `single` while a Python thread spins, against `single` alone
-start   process start to first token, without and with cached kernels (writes a checkpoint to $TMPDIR)
+start   process start to first token: of ids, without and with cached kernels, and of text
+        (writes a checkpoint to $TMPDIR; text is slower where PyTorch is installed)
 
 `start` runs llama-3.1-8b and the others llama-3.2-1b, unless --model says otherwise.
 """
@@ -22,6 +23,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -42,6 +44,12 @@ with TurboMind.from_pretrained(sys.argv[1], sys.argv[2]) as engine:
     output = engine.create_request().forward(list(range(16)), GenerationConfig(max_new_tokens=1))
     output.wait()
     print(json.dumps(output.error), flush=True)
+"""
+_FIRST_TEXT = """
+import json, sys
+from tmcy import GenerationConfig, pipeline
+with pipeline(sys.argv[1], sys.argv[2]) as pipe:
+    print(json.dumps(pipe("Why is the sky blue?", GenerationConfig(max_new_tokens=1)).error_message), flush=True)
 """
 
 
@@ -109,15 +117,21 @@ def spin(pipe: Pipeline, arguments: argparse.Namespace) -> dict[str, Any]:
 def start(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     if model.settings.get("load_format") == "random":
         write_weights(model.directory, arguments.device)
+        write_tokenizer(model.directory)
     else:
         for path in model.directory.glob("*.safetensors"):  # into the page cache
             with path.open("rb") as file:
                 while file.read(1 << 24):
                     pass
+    runs = arguments.runs or 1
     with TemporaryDirectory() as caches:
-        cold, *warm = (_first_token(model, caches) for _ in range(1 + (arguments.runs or 1)))
+        cold, *warm = (_first_token(_FIRST_TOKEN, model, caches) for _ in range(1 + runs))
+        text = Timing([_first_token(_FIRST_TEXT, model, caches) for _ in range(runs)])
+    has_pytorch = find_spec("torch") is not None
     print(f"start: {cold:.2f} s with no kernels cached, {Timing(warm).seconds:.2f} s with them")
-    return {"cold": Timing([cold]).record(), "cached": Timing(warm).record()}
+    print(f"start: {text.seconds:.2f} s for text, {'with' if has_pytorch else 'without'} PyTorch installed")
+    figures = {"cold": Timing([cold]).record(), "cached": Timing(warm).record()}
+    return figures | {"text": text.record() | {"has_pytorch": has_pytorch}}
 
 
 def uncovered_share(spans: Iterable[tuple[float, float]]) -> float:
@@ -147,9 +161,9 @@ def _compare(name: str, plain: Timing, burdened: Timing) -> dict[str, Any]:
     return {"without": plain.record(), "with": burdened.record(), "cost": round(cost, 4)}
 
 
-def _first_token(model: Model, caches: str) -> float:
+def _first_token(program: str, model: Model, caches: str) -> float:
     settings = json.dumps(model.settings | {"load_format": "auto"})
-    command = [sys.executable, "-c", _FIRST_TOKEN, str(model.directory), settings]
+    command = [sys.executable, "-c", program, str(model.directory), settings]
     environment = os.environ | {
         name: f"{caches}/{name}" for name in ("TMCY_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
     }
