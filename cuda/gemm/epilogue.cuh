@@ -41,8 +41,8 @@ INLINE TokenTile token_tile(const Epilogue& e, const TokenTile* list, int index)
     return list ? list[index] : TokenTile{0, index * BLOCK_M, min(BLOCK_M, e.tokens - index * BLOCK_M)};
 }
 
-// The outputs that one sum of squares covers. With INVARIANT it is the same for all of a kernel's tiles.
-constexpr int SQUARE_WIDTH = INVARIANT && BLOCK_N > 64 ? 64 : BLOCK_N;
+// The outputs that one sum of squares covers. With INVARIANT they are those of the kernel's shortest tile.
+constexpr int SQUARE_WIDTH = !INVARIANT ? BLOCK_N : HOPPER ? 64 : 32;
 
 constexpr int PITCH = BLOCK_N + 4;  // puts an accumulator fragment's lanes on 32 different banks
 
@@ -57,15 +57,32 @@ INLINE float find_damping(const Epilogue& e) {
     return exp2f(14 - int(__reduce_max_sync(ALL_LANES, largest) >> 10));
 }
 
+// A lane's share of a token's sums of squares, such that the total over its LANES lanes is what four lanes would get.
+template <int LANES>
+INLINE float invariant_share(const float* squares, int count) {
+    float sums[4 / LANES] = {};
+#pragma unroll 4
+    for (int first = lane_index() % LANES * 4; first < count; first += 16)
+#pragma unroll
+        for (int i = 0; i < 4 / LANES; ++i) {
+            const int j = first + i * LANES * 4;
+            const float4 s = j < count ? *reinterpret_cast<const float4*>(squares + j) : float4{};
+            sums[i] += s.x + (j + 1 < count ? s.y : 0) + (j + 2 < count ? s.z : 0) + (j + 3 < count ? s.w : 0);
+        }
+    if constexpr (LANES == 1) return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    else if constexpr (LANES == 2) return sums[0] + sums[1];
+    else return sums[0];
+}
+
 // One warp finds each token's factor: 1 / (c rms) to end a norm, else `damping`, which is c or 1.
 INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float damping, float* scales) {
-    constexpr int LANES = INVARIANT ? 4 : BLOCK_M < 32 ? 32 / BLOCK_M : 1;  // to a token
+    constexpr int LANES = BLOCK_M < 32 ? 32 / BLOCK_M : 1;  // to a token
     for (int i = lane_index() / LANES; i < BLOCK_M; i += 32 / LANES) {
         const int token = tile.first + i;
         const int count = e.squares && i < tile.count ? e.square_count : 0;
-        float sum = 0;
+        float sum = INVARIANT ? invariant_share<LANES>(e.squares + token * e.square_stride, count) : 0;
 #pragma unroll 8
-        for (int j = lane_index() % LANES * 4; j < count; j += LANES * 4) {
+        for (int j = lane_index() % LANES * 4; !INVARIANT && j < count; j += LANES * 4) {
             const float4 s = *reinterpret_cast<const float4*>(e.squares + token * e.square_stride + j);
             sum += s.x + (j + 1 < count ? s.y : 0) + (j + 2 < count ? s.z : 0) + (j + 3 < count ? s.w : 0);
         }

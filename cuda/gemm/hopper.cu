@@ -48,14 +48,8 @@ struct Ring {
     Barrier empty[MAX_STAGES];  // in every block that shares x
 };
 
-// The block's group of tiles of rows, and its tile of tokens. Blocks start in the order of their indices. An
-// INVARIANT product may have many tokens; blocks that run together then take a square patch, and share W through L2.
 INLINE uint2 grid_cell(const GemmArgs& args) {
-    constexpr u32 BAND = 2048 / BLOCK_M;  // tiles of tokens
-    if (BLOCK_M < 64 || args.token_tiles || gridDim.z == 1) return {blockIdx.y, blockIdx.z};
-    const u32 first = blockIdx.z / BAND * BAND, height = min(BAND, gridDim.z - first);
-    const u32 index = (blockIdx.z - first) * gridDim.y + blockIdx.y;
-    return {index / height, first + index % height};
+    return in_patches({blockIdx.y, blockIdx.z}, {gridDim.y, gridDim.z}, args.token_tiles);
 }
 
 // This block's tile, its place in the cluster, and its steps along k.

@@ -4,8 +4,8 @@
 // tiles are short so that there are enough of them.
 //
 // Grid: (tiles of BLOCK_N rows, tiles of BLOCK_M tokens).
-// Block: four warps. All of them fill a ring of stages, each two slabs of W and of x. A warp multiplies
-// one strip of 16 rows by one slab of every stage.
+// Block: two warps to a strip of 16 rows. All of them fill a ring of stages, each two slabs of W and of x. A warp
+// multiplies its strip by one slab of every stage. So every tile has the same sums, which INVARIANT relies on.
 #include "gemm/weights.cuh"
 
 struct GemmArgs {
@@ -16,8 +16,8 @@ struct GemmArgs {
     Epilogue epilogue;
 };
 
-constexpr int THREADS = 128;
-static_assert(STRIPS == 2 && SLABS == 2);
+constexpr int THREADS = STRIPS * SLABS * 32;
+static_assert(SLABS == 2);
 
 // Starts copying CHUNKS chunks of each row, from chunk `first` on, out of a matrix of `width` chunks.
 // Row r of the tile is row `source(r)` of the matrix, or zeros if that is -1.
@@ -64,13 +64,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
     __shared__ float scales[BLOCK_M];
     u8* ring = tile_memory();
     float* partials = reinterpret_cast<float*>(ring);  // take the ring's place at the end
-    const int strip = warp_index() % 2, slab = warp_index() / 2, units = ceil_div(args.epilogue.depth, UNIT);
+    const int strip = warp_index() % STRIPS, slab = warp_index() / STRIPS, units = ceil_div(args.epilogue.depth, UNIT);
 
     if (args.token_tiles) wait_for_inputs();  // the kernel before may have listed them
     start_next_kernel();
-    const TokenTile tokens = token_tile(args.epilogue, args.token_tiles, blockIdx.y);
+    const uint2 cell = in_patches({blockIdx.x, blockIdx.y}, {gridDim.x, gridDim.y}, args.token_tiles);
+    const TokenTile tokens = token_tile(args.epilogue, args.token_tiles, INVARIANT ? cell.y : blockIdx.y);
     if (tokens.count == 0) return;
-    const RowTile rows(args.epilogue, blockIdx.x, tokens.expert);
+    const RowTile rows(args.epilogue, INVARIANT ? cell.x : blockIdx.x, tokens.expert);
     const auto stage_of = [&](int unit) { return shared_address(ring) + unit % STAGES * STAGE_BYTES; };
     constexpr int HEAD_START = DEPENDENT_LAUNCH ? STAGES - 1 : 0;  // units whose weights do not wait for x
     for (int unit = 0; unit < min(HEAD_START, units); ++unit) copy_weights(args, rows, stage_of(unit), unit);
@@ -81,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant
         commit_copies();
     };
     for (int unit = 0; unit < STAGES - 1; ++unit) fetch(unit);
-    TileFinisher finisher(args.epilogue, blockIdx.x, tokens, 0, 1);
+    TileFinisher finisher(args.epilogue, INVARIANT ? cell.x : blockIdx.x, tokens, 0, 1);
     finisher.fetch_constants(rows.first_part);
     finisher.fetch_residuals(finisher.token);
     if (warp_index() == 0) find_token_scales(args.epilogue, tokens, find_damping(args.epilogue), scales);

@@ -36,6 +36,16 @@ struct RowTile {
     }
 };
 
+// An INVARIANT product may have many tokens. Blocks start in the order of their `cell` in the grid of tiles, rows
+// first. This gives those that run together a patch of it, and not a line, so that they share W through L2.
+INLINE uint2 in_patches(uint2 cell, uint2 grid, bool experts) {
+    constexpr u32 BAND = 2048 / BLOCK_M;  // tiles of tokens
+    if (BLOCK_M < 64 || experts || grid.y == 1) return cell;
+    const u32 first = cell.y / BAND * BAND, height = min(BAND, grid.y - first);
+    const u32 index = (cell.y - first) * grid.x + cell.x;
+    return {index / height, first + index % height};
+}
+
 // Fragments for the four steps of 16 inputs in a slab. FP8 fragments still lack their scales.
 INLINE void load_fragments(u32 (&a)[4][4], const u8* tile, int strip, int slab) {
     const int row = strip * STRIP + lane_index() % 16, second = lane_index() / 16;

@@ -15,8 +15,8 @@ from tmcy.backend.attention import AttentionShape, QkvLayout
 from tmcy.backend.gpu import attention_tiling, compiler, deltanet, variants
 from tmcy.backend.gpu.arguments import ArgumentLayout, kernel_structs
 from tmcy.backend.gpu.compiler import SOURCES, CompileError, Target, Variant, compile_variant
+from tmcy.backend.gpu.invariant import tiling as invariant
 from tmcy.backend.gpu.invariant.attention_tiling import invariant_tiling
-from tmcy.backend.gpu.invariant.tiling import best_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.latent_tiling import latent_tiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, PORTABLE_BLOCK_MS, GemmProblem, hopper_tiling, portable_tiling
@@ -48,7 +48,7 @@ def attention_variants(target):
 def invariant_variants(target):
     attention = invariant_tiling(AttentionShape(BF16, 4, 1, 128, 128), target)
     problem = GemmProblem(1024, 4096, 14336, KernelFormat(16))
-    tiling = best_tiling(problem, 3, 132) if target.hopper else portable_tiling(problem)._replace(segments=1)
+    tiling = invariant.best_tiling(problem, 3, 132) if target.hopper else invariant.portable_tiling(problem, 132)
     return [attention.prefill.variant, attention.decode, variants.gemm(target, BF16, tiling)]
 
 

@@ -90,6 +90,10 @@ class Gemm:
     def limits(self, max_tokens: int) -> TokenLimits:
         return TokenLimits(256, 256, 512) if self._hopper else TokenLimits(64, 256, 256)
 
+    def square_width(self, tiling: Tiling) -> int:
+        """The outputs that each of a norm's sums of squares covers."""
+        return tiling.block_n
+
     def block_ms(self, format: KernelFormat) -> tuple[int, ...]:
         return hopper_block_ms(format) if self._hopper else PORTABLE_BLOCK_MS
 
@@ -135,7 +139,7 @@ class Gemm:
         token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.block_m)
         split_norm = ends or begins
         if begins:
-            begins.count = ceil_div(height, tiling.square_width)
+            begins.count = ceil_div(height, self.square_width(tiling))
         fields: dict[str, Any] = scale_fields(weight) | {
             "token_tiles": queues and queues.tiles,
             "out": out,
@@ -158,9 +162,8 @@ class Gemm:
         }
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:
-            kernel(
-                (row_tiles, token_tiles), 128, shared_bytes=tiling.shared_bytes(2), weights=matrix, inputs=x, **fields
-            )
+            grid, threads = (row_tiles, token_tiles), 4 * tiling.block_n
+            kernel(grid, threads, shared_bytes=tiling.shared_bytes(2), weights=matrix, inputs=x, **fields)
             return
         cluster = tiling.splits * tiling.sharers
         kernel(

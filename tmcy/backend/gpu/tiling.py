@@ -43,11 +43,6 @@ class Tiling(NamedTuple):
     segments: int = 0  # of a batch-invariant product; 0 for any other
 
     @property
-    def square_width(self) -> int:
-        """The outputs that each of a norm's sums of squares covers."""
-        return min(self.block_n, 64) if self.segments else self.block_n
-
-    @property
     def stage_bytes(self) -> int:
         weights = self.slabs * self.block_n // STRIP * self.format.record_bytes // 2
         return round_up(weights, 1024) + self.slabs * self.block_m * SLAB_ROW_BYTES

@@ -6,10 +6,10 @@ from tmcy.backend.attention import AttentionShape
 from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.gemm import Gemm, TokenLimits
 from tmcy.backend.gpu.invariant.attention import InvariantAttentionOps
-from tmcy.backend.gpu.invariant.tiling import invariant_tiling
+from tmcy.backend.gpu.invariant.tiling import hopper_tiling, portable_tiling
 from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.rowwise import Rowwise
-from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering, portable_tiling
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering
 from tmcy.backend.interface import Arena
 from tmcy.backend.invariance import InvariantDevice, covered
 from tmcy.backend.latent_attention import LatentShape
@@ -27,9 +27,10 @@ class InvariantGemm(Gemm):
 
     def tiling(self, problem: GemmProblem) -> Tiling:
         problem = problem._replace(m=covering(TOKEN_COUNTS, problem.m))
-        if self._hopper:
-            return invariant_tiling(problem, self._launcher.multiprocessors)
-        return portable_tiling(problem)._replace(segments=1)
+        return (hopper_tiling if self._hopper else portable_tiling)(problem, self._launcher.multiprocessors)
+
+    def square_width(self, tiling: Tiling) -> int:
+        return 64 if self._hopper else 32
 
 
 class InvariantRowwise(Rowwise):

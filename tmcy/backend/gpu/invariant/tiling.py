@@ -7,7 +7,7 @@ from functools import cache
 
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
-from tmcy.backend.gpu.tiling import MAX_CLUSTER, GemmProblem, Tiling, candidates, estimate
+from tmcy.backend.gpu.tiling import MAX_CLUSTER, PORTABLE_BLOCK_MS, GemmProblem, Tiling, candidates, covering, estimate
 from tmcy.backend.rounding import ceil_div
 
 GRAIN = 4 * SLAB_WIDTH  # segments start on multiples of this many inputs
@@ -35,7 +35,16 @@ def segment_count(n: int, k: int, format: KernelFormat, multiprocessors: int) ->
     return min(range(1, min(MAX_CLUSTER, ceil_div(k, GRAIN)) + 1), key=cost)
 
 
-def invariant_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
+def hopper_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
     """Experts are many enough to fill the GPU with one segment each."""
     segments = 1 if problem.experts else segment_count(problem.n, problem.k, problem.format, multiprocessors)
     return best_tiling(problem, segments, multiprocessors)
+
+
+def portable_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
+    """Tall tiles, where there are enough of them for the GPU, read much less from L2. Their rings fit in 99 KB."""
+    block_m = covering(PORTABLE_BLOCK_MS, problem.m)
+    tall_tiles = ceil_div(problem.m, block_m) * ceil_div(problem.n, 128)
+    if problem.m > 64 and tall_tiles >= multiprocessors:
+        return Tiling(problem.format, block_m, block_n=128, slabs=2, stages=2, segments=1)
+    return Tiling(problem.format, block_m, block_n=32, slabs=2, stages=4, segments=1)
