@@ -10,7 +10,7 @@ from tmcy.backend.collectives import Collectives
 from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
-from tmcy.backend.model_ops import ModelOps, Normed
+from tmcy.backend.model_ops import ModelOps, Normed, Operand
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
@@ -141,7 +141,7 @@ class Transformer:
         *,
         ops: ModelOps | None = None,
         layer_hooks: Sequence[Mapping[int, Callable[[Array], None]]] = (),
-        first_input: Array | None = None,
+        first_input: Operand | None = None,
     ) -> None:
         """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group.
 

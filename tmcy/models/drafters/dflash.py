@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.layouts import StepPlan
 from tmcy.backend.model_ops import Linear, Norm, Store
-from tmcy.checkpoint.tensors import Part
 from tmcy.core.keys import PLANS
 from tmcy.core.tensor_map import TensorMap
 from tmcy.generation.keys import FEATURES
+from tmcy.models.drafters.context_attention import ContextAttentionBlock
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.features import FeatureInput, Features
 from tmcy.models.drafters.markov import MarkovBias, MarkovHead, MarkovWeights
 from tmcy.models.drafters.passes import DraftPasses
-from tmcy.models.layers.attention import Attention, AttentionBlock
 from tmcy.models.layers.embedding import EmbeddingBlock
-from tmcy.models.step import Scratch, Step
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.builder import WeightBuilder
 from tmcy.models.weights.model_weights import ModelWeights
-from tmcy.models.weights.sharding import share_heads
 
 
 @dataclass(frozen=True)
@@ -57,34 +54,6 @@ class DFlashInputBlock(EmbeddingBlock):
     markov: MarkovWeights | None
 
 
-@dataclass(frozen=True)
-class ContextAttention(Attention):
-    """Attention whose cache is filled from another input than its own. It keeps a matrix without queries for that."""
-
-    def build(self, weights: WeightBuilder, layer: str) -> ContextAttentionBlock:
-        keys = share_heads(self.heads, self.kv_heads, weights.rank, weights.ranks)[1].times(self.head_dim)
-        matrix = self.kv_heads * self.head_dim, weights.hidden.size
-        parts = [Part(f"{layer}.{self.module}.{name}", matrix, keys, weights.hidden) for name in self.qkv[1:]]
-        return ContextAttentionBlock(
-            **vars(super().build(weights, layer)),
-            kv=weights.linear(parts, bias=self.qkv_bias),
-            projected_kv=weights.scratch("qkv", 2 * keys.size),
-        )
-
-
-@dataclass(frozen=True)
-class ContextAttentionBlock(AttentionBlock):
-    kv: Linear
-    projected_kv: Scratch
-
-    def write_context(self, context: Array, step: Step) -> None:
-        assert self.rope is not None
-        cache, kv = step.caches[self.cache], step.ops.project(context, self.kv, Store(step.buffers[self.projected_kv]))
-        step.attention_ops[self.ops].write_cache(
-            kv, self.params, step.rotary[self.rope], cache.blocks, step.plans[cache.group]
-        )
-
-
 class DFlash:
     """For each position that the target computes, every layer caches the key and value of norm(fc(features)).
 
@@ -113,7 +82,7 @@ class DFlash:
         x = model.residual[: len(plans[0].tokens)]
         self._embedding.forward(model.ops, target.device, model.collectives, plans[0], target.state.history, (), out=x)
         model.forward(x, plans)
-        logits = passes.logits(samples)
+        logits = passes.logits(len(samples), samples)
 
         in_turn = self._markov or env[FEATURES].processed  # these read the earlier drafts
         rows = len(samples) // count if in_turn else len(samples)

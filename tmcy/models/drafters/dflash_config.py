@@ -9,7 +9,8 @@ from typing import Any
 from tmcy.checkpoint.fields import Fields
 from tmcy.core.checks import show
 from tmcy.models.config import ModelConfig
-from tmcy.models.drafters.dflash import ContextAttention, DFlashInput
+from tmcy.models.drafters.context_attention import ContextAttention
+from tmcy.models.drafters.dflash import DFlashInput
 from tmcy.models.drafters.feature_checkpoint import FeatureCheckpoint
 from tmcy.models.drafters.markov import MarkovHead
 from tmcy.models.families.decoder_config import MAX_WIDTH, DecoderConfig

@@ -35,7 +35,7 @@ class DraftModel:
         for index in range(count):
             plans = self._passes.plan(env, count, index=index, shift=0)
             self._forward(plans)
-            self._passes.sample(self._passes.logits(plans[0].samples), plans[0].samples, env)
+            self._passes.sample(self._passes.logits(len(plans[0].samples)), plans[0].samples, env)
 
     def _forward(self, plans: Sequence[StepPlan]) -> None:
         model = self._passes.model

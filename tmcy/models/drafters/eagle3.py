@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.model_ops import Linear, Norm, Normed, Store
+from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import Linear, Norm, Normed, Operand, Store
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.eagle import EagleDrafter
 from tmcy.models.drafters.features import FeatureInput, Features
@@ -69,7 +69,7 @@ class Eagle3(EagleDrafter):
         features, norm = self._features.rows[: len(out)], self._input.fc_input_norm
         self._passes.model.ops.project(Normed(features, norm) if norm else features, self._input.fc, Store(out))
 
-    def _run_layers(self, state: Array, pair: Array, residual: Array, plans: Sequence[StepPlan]) -> None:
+    def _begin_stream(self, state: Array, pair: Array, *, out: Array) -> Operand:
         norm = self._input.state_norm if self._input.spec.norm_before_residual else None
-        self._target.draft_ops.place(state, out=residual, norm=norm)
-        self._passes.model.forward(residual, plans, first_input=pair)
+        self._target.draft_ops.place(state, out=out, norm=norm)
+        return pair

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tmcy.checkpoint.fields import Fields
 from tmcy.models.config import ModelConfig
+from tmcy.models.drafters.context_attention import ContextAttention
 from tmcy.models.drafters.eagle3 import Eagle3Input
 from tmcy.models.drafters.feature_checkpoint import FeatureCheckpoint
 from tmcy.models.families import llama, qwen3
@@ -45,5 +46,5 @@ def read_eagle3(directory: Path, target: ModelConfig, target_directory: Path) ->
     first, *later = spec.layers
     assert isinstance(first.mixer, Attention)
     mixer, norms = replace(first.mixer, inputs=2 * front.hidden), replace(first.norms, before_mixer=None)
-    layers = replace(first, mixer=mixer, norms=norms), *later
+    layers = replace(first, mixer=mixer if later else ContextAttention(**vars(mixer)), norms=norms), *later
     return config.model_config("EAGLE-3", replace(spec, embedding=front, layers=layers, head=config.head(spec)))

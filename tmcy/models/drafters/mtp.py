@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.model_ops import Linear, Norm, Store
+from tmcy.backend.layouts import Array
+from tmcy.backend.model_ops import Linear, Norm, Normed, Operand, Store
 from tmcy.checkpoint.fields import CheckpointError
 from tmcy.checkpoint.files import stored_tensors
 from tmcy.checkpoint.tensors import Part, Share
 from tmcy.models.config import Architecture, ModelConfig, read_config
+from tmcy.models.drafters.context_attention import ContextAttention
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.eagle import EagleDrafter
 from tmcy.models.layers.attention import Attention
@@ -64,15 +64,15 @@ class Mtp(EagleDrafter):
         block = weights.decoder.embedding
         assert isinstance(block, MtpInputBlock)
         super().__init__(weights, target, target.weights.decoder.embedding, block.pair_norms, norm_output=True)
-        self._fc = block.fc
+        self._fc, self._input_norm = block.fc, weights.decoder.branches[0].pre_norm
 
     def _read_target(self, *, out: Array) -> None:
         self._target.model.final_norm(self._target.model.residual[: len(out)], out=out)
 
-    def _run_layers(self, state: Array, pair: Array, residual: Array, plans: Sequence[StepPlan]) -> None:
-        model = self._passes.model
-        model.ops.project(pair, self._fc, Store(residual))
-        model.forward(residual, plans)
+    def _begin_stream(self, state: Array, pair: Array, *, out: Array) -> Operand:
+        assert self._input_norm is not None
+        self._passes.model.ops.project(pair, self._fc, Store(out))
+        return Normed(out, self._input_norm)
 
 
 def read_mtp(directory: Path, target: ModelConfig, target_directory: Path) -> ModelConfig:
@@ -87,7 +87,7 @@ def read_mtp(directory: Path, target: ModelConfig, target_directory: Path) -> Mo
         embedding=MtpInput(
             target.shape.vocab, target.shape.hidden, eps=head.norm.eps, quantized_fc="mtp.fc" in quantized
         ),
-        layers=(layers[-1],),
+        layers=(replace(layers[-1], mixer=ContextAttention(**vars(layers[-1].mixer))),),
         head=replace(head, tied=False, borrowed=True),
         names=names,
     )

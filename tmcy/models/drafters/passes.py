@@ -72,10 +72,10 @@ class DraftPasses:
         target.draft_ops.plan_block(rows, target.state, self._split, count=count, mask_id=mask_id, out=plans[0])
         return plans
 
-    def logits(self, samples: Array) -> Array:
-        """Those of each sample's row of the residual stream, over the drafter's own ids."""
-        hidden, logits = self.hidden[: len(samples)], self._logits[: len(samples)]
-        self.model.final_norm(self.model.residual, out=hidden, samples=samples)
+    def logits(self, rows: int, samples: Array = None) -> Array:
+        """Those of the first rows of the residual stream, or of each sample's row, over the drafter's own ids."""
+        hidden, logits, stream = self.hidden[:rows], self._logits[:rows], self.model.residual
+        self.model.final_norm(stream[:rows] if samples is None else stream, out=hidden, samples=samples)
         self._head_model.lm_head(hidden, out=logits)
         return logits
 
