@@ -3,8 +3,8 @@
 // a new token sees the later ones too.
 //
 // Grid: (KV heads × ROW_TILES, work items). An item is an even share of the keys that a sequence sees.
-// The rows of a product are a KV head's queries, token after token, and a tile is 16 of them. Tiles
-// run side by side, so all but one find the cache in L2.
+// The rows of a product are a KV head's queries, token after token, and a tile is 16 or 32 of them.
+// Tiles run side by side, so all but one find the cache in L2.
 // Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in one slice of the head, and brings
 // them through a ring of its own. With a single slice, warps meet only at the start and the end.
 //
@@ -26,13 +26,15 @@ struct DecodeArgs {
 
 constexpr int WARPS = 4;
 constexpr int KEYS = 16;
+constexpr int TILE_ROWS = 16 * PRODUCTS;  // a warp multiplies its keys by 16 rows at a time
 constexpr int KEY_WARPS = WARPS / SLICES;
 constexpr int STEP_KEYS = KEY_WARPS * KEYS;
 constexpr int TILE_BYTES = tile_bytes<SLICE_DIM>(KEYS);
 constexpr int RING_BYTES = STAGES * 2 * TILE_BYTES;
 constexpr int RECORD_FLOATS = record_floats(STORED_DIM);
+static_assert(PRODUCTS == 1 || SLICES == 1, "slices exchange their scores through the queries' memory");
 static_assert(MAX_TOKENS <= BLOCK_TOKENS, "new tokens lie in at most two blocks");
-static_assert(16 * record_floats(SLICE_DIM) * 4 <= RING_BYTES, "a warp's partials take its ring's place");
+static_assert(TILE_ROWS * record_floats(SLICE_DIM) * 4 <= RING_BYTES, "a warp's partials take its ring's place");
 
 // A block's share of the step.
 struct DecodeJob {
@@ -47,7 +49,7 @@ struct DecodeJob {
 
 // The new tokens, normed and rotated. They follow the rings in shared memory.
 struct NewTokens {
-    u8 queries[16 * STORED_DIM * 2];  // a swizzled tile
+    u8 queries[TILE_ROWS * STORED_DIM * 2];  // a swizzled tile
     Cell cells[MAX_TOKENS][2];        // keys and values
 };
 
@@ -82,7 +84,7 @@ INLINE void prepare_tokens(const Layer& layer, const DecodeJob& job, bool with_c
         const HeadPart part = RawPart::read(head.kind, LaneChunks::read(head.kind, head.input), head.angles)
                                   .turned(layer, head.kind, head.norm, job.work.position + head.token);
         const StoredPart stored = encode(part);
-        if (own < job.rows) store_plain(prepared.queries, 16, own, as_operands(part));
+        if (own < job.rows) store_plain(prepared.queries, TILE_ROWS, own, as_operands(part));
         else if (own < heads) prepared.cells[head.token][head.kind - KEY].store(stored);
         first += WARPS * 32 / HEAD_LANES, own += WARPS * 32 / HEAD_LANES;
         if (first >= heads) break;
@@ -193,9 +195,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     const Layer& layer = args.layer;
     DecodeWork work = args.work[blockIdx.y];
     if (MAX_TOKENS == 1) work.count = 1;
-    const int first_row = blockIdx.x % ROW_TILES * 16;
+    const int first_row = blockIdx.x % ROW_TILES * TILE_ROWS;
     const DecodeJob job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
-                     min(work.count * layer.group - first_row, 16)};
+                     min(work.count * layer.group - first_row, TILE_ROWS)};
     start_next_kernel();
     if (work.splits == 0 || job.rows <= 0) {
         if (blockIdx.y == 0) wait_for_inputs();
@@ -214,7 +216,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     u8* ring = tile_memory() + warp * RING_BYTES;
     NewTokens& prepared = *reinterpret_cast<NewTokens*>(tile_memory() + WARPS * RING_BYTES);
     // A small cache may last in L2, and other tiles of rows read the same keys.
-    const bool read_twice = ROW_TILES > 1 && work.count * layer.group > 16;
+    const bool read_twice = ROW_TILES > 1 && work.count * layer.group > TILE_ROWS;
     const u64 policy = end - begin > STAGES && !read_twice ? read_once() : read_again();
 
     const auto tiles_of = [&](int step) { return ring + (step - begin) % STAGES * 2 * TILE_BYTES; };
@@ -237,15 +239,20 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) fetch(begin + i, first_blocks[i]);
     const int new_blocks[2] = {table[work.position / BLOCK_TOKENS], table[(length - 1) / BLOCK_TOKENS]};
-    int firsts[2], lasts[2];  // the positions that this lane's rows see
+    int firsts[2 * PRODUCTS], lasts[2 * PRODUCTS];  // the positions that this lane's rows see
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        lasts[half] = work.position + job.token(min(lane_index() / 4 + 8 * half, job.rows - 1));
-        firsts[half] = layer.first_visible(lasts[half]);
-        if (BIDIRECTIONAL) lasts[half] = length - 1;
+    for (int i = 0; i < 2 * PRODUCTS; ++i) {
+        lasts[i] = work.position + job.token(min(lane_index() / 4 + 8 * i, job.rows - 1));
+        firsts[i] = layer.first_visible(lasts[i]);
+        if (BIDIRECTIONAL) lasts[i] = length - 1;
     }
     prepare_tokens(layer, job, WRITES_CACHE && end * STEP_KEYS > work.position, prepared);
-    WarpAttention<WARPS> attention(prepared.queries, 16, 0, slice);
+    WarpAttention<WARPS> attentions[] = {
+        {prepared.queries, TILE_ROWS, 0, slice},
+#if PRODUCTS == 2
+        {prepared.queries, TILE_ROWS, 16, slice},
+#endif
+    };
 
     for (int step = begin; step < end; ++step) {
         const int next_block = block_of(step + STAGES), start = step * STEP_KEYS + own_keys;
@@ -260,14 +267,21 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
                     append_token(prepared.cells[token], slice, position, tiles, pages);
             __syncwarp();
         }
-        attention.attend<KEYS>(tiles, {{firsts[0] - start, firsts[1] - start}, {lasts[0] - start, lasts[1] - start}},
-                               layer.scale);
+#pragma unroll
+        for (int i = 0; i < PRODUCTS; ++i) {
+            const int *first = firsts + 2 * i, *last = lasts + 2 * i;
+            if (i == 0 || job.rows > 16)
+                attentions[i].attend<KEYS>(
+                    tiles, {{first[0] - start, first[1] - start}, {last[0] - start, last[1] - start}}, layer.scale);
+        }
         __syncwarp();
         fetch(step + STAGES, next_block);
     }
 
-    stage_partials<SLICE_DIM>(attention.output, attention.softmax, layer.scale, job.rows,
-                              reinterpret_cast<float*>(ring));
+#pragma unroll
+    for (int i = 0; i < PRODUCTS; ++i)
+        stage_partials<SLICE_DIM>(attentions[i].output, attentions[i].softmax, layer.scale, job.rows - 16 * i,
+                                  reinterpret_cast<float*>(ring) + 16 * i * record_floats(SLICE_DIM));
     __syncthreads();
     merge_and_write(args, job, tile_memory());
 }

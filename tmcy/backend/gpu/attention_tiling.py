@@ -82,16 +82,25 @@ def decode_tiling(shape: AttentionShape, max_tokens: int, *, bytes_per_block: in
     other_bytes = MMA_ROWS * width * 2 + max_tokens * 2 * cell_bytes + ALIGNMENT_BYTES
     stages = min(stages, (bytes_per_block - other_bytes) // stage_bytes)
 
-    def fitting(stages: int) -> int:
-        return min(resident, bytes_per_sm // (stages * stage_bytes + other_bytes + RESERVED_BYTES))
+    def fitting(stages: int, extra_bytes: int = 0) -> int:
+        return min(resident, bytes_per_sm // (stages * stage_bytes + other_bytes + extra_bytes + RESERVED_BYTES))
 
     if shape.kv_bits == 16 and stages > 2 and fitting(stages) == 1 < fitting(stages - 1):
         stages -= 1  # two shorter rings keep more bytes on their way than one
     if stages < 1:
         raise ValueError(f"head_dim is {shape.head_dim}; this GPU has too little shared memory for it")
-    row_tiles = ceil_div(max_tokens * shape.group, MMA_ROWS)
+    # A thread block with twice the rows reads the cache half as often, if it has the registers and the memory for them.
+    rows, query_bytes, products = max_tokens * shape.group, MMA_ROWS * width * 2, 1
+    has_room = shape.kv_bits == 16 and width <= 128 and stages > 2 and fitting(stages, query_bytes) == resident
+    if max_tokens > 1 and rows > MMA_ROWS and has_room:
+        products, other_bytes = 2, other_bytes + query_bytes
+    row_tiles = ceil_div(rows, products * MMA_ROWS)
     macros = {"STAGES": stages, "BLOCKS_PER_SM": resident, "MAX_TOKENS": max_tokens, "ROW_TILES": row_tiles}
-    macros |= {"WRITES_CACHE": shape.writes_cache, "BIDIRECTIONAL": shape.bidirectional and max_tokens > 1}
+    macros |= {
+        "PRODUCTS": products,
+        "WRITES_CACHE": shape.writes_cache,
+        "BIDIRECTIONAL": shape.bidirectional and max_tokens > 1,
+    }
     alone, sharing = (_variant("decode.cu", shape, SHARING=flag, **macros) for flag in (0, 1))
     ring_tokens = stages * BLOCK_TOKENS * _slice_dim(shape) // width
     return DecodeTiling(alone, stages * stage_bytes + other_bytes, fitting(stages), ring_tokens, row_tiles, sharing)
