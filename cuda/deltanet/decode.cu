@@ -7,7 +7,8 @@
 // A state cannot go back. So a sequence with drafts is run twice: `deltanet_verify` gives its outputs and writes its
 // inputs to a journal, and after sampling `deltanet_commit` takes the state through the tokens that were kept.
 //
-// The state was written by an earlier step, so it is on its way before the kernel in front has ended.
+// The state was written by an earlier step, so it is on its way before the kernel in front has ended. A block also
+// sends for the state of the block that will follow it, which keeps the memory busy while the blocks compute.
 #include "common/copy.cuh"
 #include "deltanet/layer.cuh"
 
@@ -25,6 +26,7 @@ struct Decode {
     const int* lengths;  // for the commit
     void* journal;       // a row for each sample: the convolution's inputs, and then each value head's Gates
     int journal_stride;
+    int lead;  // the sequences whose blocks run at once
 
     INLINE Half* journal_input(int sample, int kind, int head) const {
         u8* row = static_cast<u8*>(journal) + i64(sample) * journal_stride;
@@ -73,14 +75,30 @@ INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates g
     }
 }
 
+// One warp brings this head's state of a later sequence as far as L2.
+INLINE void prefetch_state(const Decode& args, int index, int least_count) {
+#if HOPPER
+    constexpr int PIECES = 16, PIECE_BYTES = sizeof(State) / PIECES;
+    static_assert(sizeof(State) % (16 * PIECES) == 0);
+    if (index >= gridDim.y || lane_index() >= PIECES) return;
+    const RecurrentWork sequence = args.layer.work[index];
+    if (is_prefilling(sequence) || sequence.count < least_count) return;
+    if (const State* state = args.layer.state(sequence, args.tokens[sequence.token].position - 1, blockIdx.x))
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(reinterpret_cast<const u8*>(state) +
+                                                                        lane_index() * PIECE_BYTES),
+                     "n"(PIECE_BYTES));
+#endif
+}
+
 template <int TOKENS, bool COMMIT>
 INLINE void decode(const Decode& args) {
     __shared__ alignas(16) Half inputs[Z + 1][TAPS - 1 + TOKENS][DIM];  // the state's, and then the step's
     __shared__ alignas(16) float vectors[TOKENS][3][DIM];
     __shared__ Gates gates[TOKENS];
+    constexpr int LEAST_COUNT = COMMIT ? 2 : 1;
     const Layer& layer = args.layer;
     const RecurrentWork sequence = layer.work[blockIdx.y];
-    if (is_prefilling(sequence) || sequence.count < (COMMIT ? 2 : 1)) return take_turn();
+    if (is_prefilling(sequence) || sequence.count < LEAST_COUNT) return take_turn();
     const Token first = args.tokens[sequence.token];
     const int head = blockIdx.x, warp = warp_index(), kind = warp % 4, parity = warp / 4, column = lane_index() * 4;
     State* const before = layer.state(sequence, first.position - 1, head);
@@ -96,6 +114,7 @@ INLINE void decode(const Decode& args) {
     float gamma[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) gamma[i] = layer.gamma[column + i];
+    if (warp == 7) prefetch_state(args, blockIdx.y + args.lead, LEAST_COUNT);
     if (warp == Z) prefetch_line(layer.a_log + head), prefetch_line(layer.dt_bias + head);
 #pragma unroll
     for (int i = 0; i < TAPS - 1; ++i)

@@ -10,13 +10,14 @@ from tmcy.backend.deltanet import DeltaNetMemory, DeltaNetParams, DeltaNetPlaces
 from tmcy.backend.gpu.compiler import Target, Variant
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import BLOCK_TOKENS, Array, StepPlan
-from tmcy.backend.rounding import round_up
+from tmcy.backend.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 DIM, TAPS = 128, 4
 HEAD_STATE_BYTES = DIM * DIM * 4 + 3 * (TAPS - 1) * DIM * 2
+DECODE_BLOCKS_PER_SM = 2
 PREPARE_BYTES = 51 << 10
 STAGE_BYTES = 49 << 10
 
@@ -53,6 +54,7 @@ class CudaDeltaNetOps:
         launcher.load(self._kernels)
         self.state_bytes = shape.value_heads * HEAD_STATE_BYTES
         self.journal_bytes = round_up(2 * shape.channels + 8 * shape.value_heads, 16)
+        self._lead = ceil_div(DECODE_BLOCKS_PER_SM * launcher.multiprocessors, shape.value_heads)
         self._scratch = {
             "convolved": arena.empty((max_tokens, shape.channels), shape.dtype),
             "triangles": arena.empty((max_tokens, shape.value_heads, BLOCK_TOKENS), shape.dtype),
@@ -111,7 +113,7 @@ class CudaDeltaNetOps:
     def _decode(
         self, name: str, layer: dict[str, Any], memory: DeltaNetMemory, plan: StepPlan, lengths: Array = None
     ) -> None:
-        fields = {"tokens": plan.tokens, "lengths": lengths, "journal": memory.journal}
+        fields = {"tokens": plan.tokens, "lengths": lengths, "journal": memory.journal, "lead": self._lead}
         grid = self._shape.value_heads, len(plan.recurrent_work)
         self._launcher.kernel(self._kernels.decode, name)(
             grid, 256, **layer, **fields, journal_stride=self.journal_bytes
