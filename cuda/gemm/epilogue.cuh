@@ -22,7 +22,7 @@ struct Epilogue {
     const Half* bias;        // one per row of W, or null
     const Half* addend;      // [tokens][addend_stride], one per row of W and token, or null
     const float* squares;    // [tokens][square_stride] sums of squares of the input, or null if it is normed
-    const Half* next_gamma;  // with ADD: γ of the norm that follows, or null
+    const Half* next_gamma;  // with ADD: the weight of the norm that follows, or null
     Half* next_input;        // receives c γ ⊙ out
     float* next_squares;     // receives a sum of squares per token and tile
     int mode;
@@ -34,6 +34,7 @@ struct Epilogue {
     int square_count;
     int square_stride;
     float next_eps;
+    float next_offset;   // γ less `next_gamma`
     float branch_scale;  // with ADD: multiplies y
 };
 
@@ -54,7 +55,8 @@ INLINE float find_damping(const Epilogue& e) {
     for (int i = lane_index() * 8; i < e.outputs; i += 32 * 8)
         for (const u32 pair : load<8>(e.next_gamma + i).words)
             largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
-    return exp2f(14 - int(__reduce_max_sync(ALL_LANES, largest) >> 10));
+    const float bound = widen(u16(__reduce_max_sync(ALL_LANES, largest))) + e.next_offset;
+    return exp2f(126 - int(__float_as_uint(bound) >> 23));
 }
 
 // A lane's share of a token's sums of squares, such that the total over its LANES lanes is what four lanes would get.
@@ -199,7 +201,7 @@ struct TileFinisher {
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 squares[i] += x[j] * x[j] + e.next_eps;
-                y[i][j] = x[j] * (damping * gamma[j]);
+                y[i][j] = x[j] * (damping * (gamma[j] + e.next_offset));
             }
             squares[i] = sum_over_lanes<SQUARE_WIDTH / 4>(token + i < end ? squares[i] : 0);
         }

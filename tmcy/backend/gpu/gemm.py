@@ -158,6 +158,7 @@ class Gemm:
             "square_count": ends.count if ends else 0,
             "square_stride": split_norm.squares.shape[1] if split_norm else 0,
             "next_eps": begins.norm.eps if begins else 0.0,
+            "next_offset": begins.norm.offset if begins else 0.0,
             "branch_scale": scale,
         }
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight

@@ -141,7 +141,7 @@ class GemmDispatch:
             self.gemm(Mode.GATE, rows, linear, out, activation=epilogue.activation, addend=added, ends=ends)
             return out
         stream, norm = epilogue.stream, epilogue.norm
-        begins = SplitNorm(norm, self.normed[: len(rows)], self._squares) if norm and not norm.offset else None
+        begins = SplitNorm(norm, self.normed[: len(rows)], self._squares) if norm and norm.weight is not None else None
         self.gemm(Mode.ADD, rows, linear, stream, addend=added, begins=begins, scale=epilogue.scale)
         return Normed(stream, norm, begins) if norm else stream
 
