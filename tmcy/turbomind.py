@@ -54,7 +54,8 @@ class TurboMind:
     Attributes:
         config: the settings, with `session_len` and `max_batch_size` filled in.
         device: the first rank's.
-        default_adapter: the adapter of requests that name none: "default" if `model_dir` was an adapter's, else None.
+        adapter_dir: the adapter that was opened in place of a model, or None. `model_dir` is then its base model.
+        default_adapter: the adapter of requests that name none: "default" with an `adapter_dir`, else None.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class TurboMind:
         if ffi_ctx_factory is not None and not callable(ffi_ctx_factory):
             raise TypeError(f"ffi_ctx_factory must be callable, not {checks.show(ffi_ctx_factory)}")
         self.model_dir, adapter_dir = locate_model(model_dir, given)
+        self.adapter_dir = adapter_dir
         self.default_adapter = DEFAULT_ADAPTER if adapter_dir else None
         self._first_adapters = ({DEFAULT_ADAPTER: adapter_dir} if adapter_dir else {}) | (given.adapters or {})
         self.model_config = model_config(self.model_dir, given)

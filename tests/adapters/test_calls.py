@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from tests.support.adapters import write_adapter
 from tests.support.commands import tmcy  # noqa: F401  (a fixture)
 from tests.support.oracle import random_ids
 from tests.support.serving import SMALL
 from tmcy import GenerationConfig, pipeline
+from tmcy.engine.frontend.adapters import AdapterRegistry
 
 FLAGS = ["--device", "cpu", "--session-len", 256, "--cache-max-entry-count", 16, "--max-new-tokens", 6]
 SHORT = GenerationConfig(max_new_tokens=6, ignore_eos=True)
@@ -41,6 +44,29 @@ def test_an_adapters_directory_is_a_model(adapters):
     with pipeline(adapters["b"].path, SMALL | {"device": "cpu"}) as pipe:
         response = pipe("Hello", SHORT)
         adapters["b"].merged.assert_greedy(pipe.job_maker.encode("Hello", True), response.token_ids, "cpu")
+
+
+def test_a_hub_id_brings_the_adapter_and_not_its_earlier_checkpoints(tiny_chat, adapters, tmp_path, monkeypatch):
+    def snapshot_download(repo, *, allow_patterns, **_):
+        files = ["adapter_config.json", "adapter_model.safetensors", "checkpoint-5/adapter_model.safetensors"]
+        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
+            shutil.copy(adapters["a"].path / name, tmp_path)
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    with pipeline("someone/adapter", SMALL | {"device": "cpu"}) as pipe:
+        pipe.engine.load_adapter("again", "someone/adapter")
+        for response in pipe([IDS] * 2, SHORT, adapter_name=[None, "again"]):
+            adapters["a"].merged.assert_greedy(IDS, response.token_ids, "cpu")
+
+
+def test_a_benchmarks_requests_take_the_adapters_in_turn(tmcy, tiny_chat, adapters, monkeypatch):  # noqa: F811
+    used, acquire = [], AdapterRegistry.acquire
+    monkeypatch.setattr(AdapterRegistry, "acquire", lambda self, name: used.append(name) or acquire(self, name))
+    named = [f"{name}={adapter.path}" for name, adapter in adapters.items()]
+    job = ["--num-prompts", 4, "--input-len", 3, "--output-len", 2]
+    assert tmcy("bench", tiny_chat.path, *FLAGS[:-2], *job, "--adapters", *named).status == 0
+    assert used[-4:] == ["a", "b", "a", "b"]
 
 
 def test_a_files_prompts_take_the_first_adapter_or_their_own(tmcy, tiny_chat, adapters, tmp_path):  # noqa: F811

@@ -1,6 +1,7 @@
 """Adapters in a running engine. The oracle is the model with each adapter merged in."""
 
 import json
+import shutil
 import time
 from dataclasses import replace
 
@@ -223,8 +224,12 @@ def test_an_adapters_directory_brings_its_base_model(tiny, adapters, tmp_path):
         assert engine.adapter_names == [engine.default_adapter]
         adapters["a"].merged.assert_greedy(PROMPT, generate(engine, PROMPT).token_ids, "cpu")
     orphan = write_adapter(tmp_path, replace(tiny, path=tmp_path / "gone"))
+    shutil.copy(tiny.path / "config.json", tmp_path)  # as some trainers do
     with pytest.raises(CheckpointError, match="is an adapter whose base model cannot be found.*gone"):
         TurboMind(orphan.path)
+    shutil.copy(tiny.path / "model.safetensors", tmp_path)  # a merged model, beside the adapter that it came from
+    with TurboMind.from_pretrained(tmp_path, SMALL | {"device": "cpu"}) as engine:
+        assert not engine.adapter_names
 
 
 @pytest.mark.parametrize(

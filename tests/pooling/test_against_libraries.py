@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.numpy import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import processors
@@ -126,6 +127,16 @@ def test_a_model_that_sentence_transformers_saved_with_its_chat_template(qwen3, 
     with open_pipeline(tmp_path / "saved", device) as pipe:
         assert_close(pipe.embed(TEXTS), oracle.encode(TEXTS), device)
         assert_close(pipe.embed(TEXTS, prompt_name="document"), oracle.encode_document(TEXTS), device)
+
+
+def test_an_adapter_that_sentence_transformers_saved_brings_its_own_pooling(qwen3, tmp_path):
+    save(AutoModel.from_pretrained(qwen3.path, dtype=torch.float16), qwen3.path, tmp_path / "base")
+    oracle = SentenceTransformer(str(tmp_path / "base"), prompts={"query": "Find: "}, **FLOAT32)
+    oracle.add_adapter(LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    oracle.save(str(tmp_path / "adapter"))
+    with open_pipeline(tmp_path / "adapter", "cpu") as pipe:
+        assert pipe.engine.adapter_names == ["default"]
+        assert_close(pipe.embed(TEXTS, prompt_name="query"), oracle.encode(TEXTS, prompt_name="query"), "cpu")
 
 
 def test_other_modes_and_modules_are_refused_by_name(qwen3, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.adapters import write_adapter
 from tests.support.commands import tmcy  # noqa: F401  (a fixture)
 from tests.support.oracle import LOGIT_TOLERANCE, log_softmax, random_ids, to_numpy
-from tmcy import GenerationConfig, PoolingParams, pipeline
+from tmcy import GenerationConfig, PoolingParams, Tokenizer, pipeline
 
 SETTINGS = {"session_len": 256, "max_batch_size": 4, "cache_max_entry_count": 16}
 FLAGS = ["--device", "cpu", "--session-len", 256, "--max-batch-size", 4, "--cache-max-entry-count", 16]
@@ -113,3 +113,17 @@ def test_the_command_writes_lines_or_a_matrix_and_overwrites_nothing(tmcy, tiny_
     np.testing.assert_allclose(np.load(matrix), expected, atol=1e-5)
     assert tmcy(*command, "--dimensions", 500, "-o", tmp_path / "never.npy").status == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.npy", "texts.csv"]
+
+
+def test_a_files_texts_may_name_adapters_and_keep_any_other_column(tmcy, tiny_chat, tmp_path):  # noqa: F811
+    adapters = {name: write_adapter(tmp_path / name, tiny_chat, seed=seed) for seed, name in enumerate("12")}
+    (source := tmp_path / "texts.tsv").write_text("prompt\tadapter_name\ttemperature\tindex\nHi\t\twarm\t7\nHi\t2\t\t8")
+    named = [f"{name}={adapter.path}" for name, adapter in adapters.items()]
+    out = tmcy("embed", tiny_chat.path, *FLAGS, "-i", source, "--prompt", "Say ", "--adapters", *named).out
+    records, ids = [json.loads(line) for line in out.splitlines()], Tokenizer(tiny_chat.path).encode("Say Hi")
+    assert [(each["temperature"], each["input_index"], each["index"]) for each in records] == [
+        ("warm", "7", 0),
+        ("", "8", 1),
+    ]
+    for record, adapter in zip(records, adapters.values(), strict=True):
+        np.testing.assert_allclose(record["embedding"], unit(adapter.merged.hidden(ids)[-1]), atol=1e-4)

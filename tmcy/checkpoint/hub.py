@@ -12,11 +12,12 @@ from tmcy.checkpoint.fields import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_WEIGHT_FILES = ["model*.safetensors"]  # not the copies in other layouts that some repositories carry
+# Not the copies in other layouts, or a trainer's earlier checkpoints, that some repositories carry.
+_WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
 _WEIGHT_FILES_OF_ANY_NAME = ["*.safetensors"]
 # Were one of these missing, nothing would fail, but the answers would change.
 _SETTINGS_FILES = ["config*.json", "generation_config.json", "tokenizer_config.json", "*.jinja", "*quant*.json"]
-_SETTINGS_FILES += ["modules.json", "*/config.json"]
+_SETTINGS_FILES += ["modules.json", "*/config.json", "sentence_bert_config.json", "adapter_config.json"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "runs/*"]
 
 
@@ -45,7 +46,7 @@ def locate(
     cache_dir = None if download_dir is None else Path(download_dir).expanduser()
     try:
         snapshot = _fetch(model, revision, cache_dir, patterns)
-        if weights and not any(snapshot.glob(_WEIGHT_FILES[0])):
+        if weights and not any(file for pattern in _WEIGHT_FILES for file in snapshot.glob(pattern)):
             snapshot = _fetch(model, revision, cache_dir, _WEIGHT_FILES_OF_ANY_NAME)
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         reason = " ".join(str(error).split())

@@ -47,9 +47,13 @@ class PoolingSettings:
         return _METHODS[self.mode or "lasttoken"]
 
 
+def has_pooling_settings(directory: Path) -> bool:
+    return (directory / "modules.json").exists()
+
+
 def read_pooling_settings(directory: Path) -> PoolingSettings:
     """Raises CheckpointError for a module that would change the result and is not supported."""
-    if not (directory / "modules.json").exists():
+    if not has_pooling_settings(directory):
         return PoolingSettings()
     modules = _modules(directory)
     model = _optional(directory / "config_sentence_transformers.json")

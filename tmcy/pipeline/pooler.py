@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tmcy.checkpoint.sentence_transformers import PoolingSettings, read_pooling_settings
+from tmcy.checkpoint.sentence_transformers import PoolingSettings, has_pooling_settings, read_pooling_settings
 from tmcy.core import checks
 from tmcy.core.pooling_params import PoolingParams
 from tmcy.models.heads import PoolingHead
@@ -40,7 +40,9 @@ class Pooler:
 
     @cached_property
     def settings(self) -> PoolingSettings:
-        return read_pooling_settings(self._engine.model_dir)
+        """sentence-transformers saves an adapter with settings of its own."""
+        adapter = self._engine.adapter_dir
+        return read_pooling_settings(adapter if adapter and has_pooling_settings(adapter) else self._engine.model_dir)
 
     @property
     def labels(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tmcy.text.chat_template import ChatTemplate
 from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 from tmcy.turbomind import TurboMind
 
+_NO_NAMES = repeat(None)
 _NEXT_LOGITS = GenerationConfig(max_new_tokens=1, output_logits="generation")
 
 
@@ -78,9 +80,9 @@ class PoolingTask:
             raise ValueError("the input is empty")
         return ids
 
-    def submit(self, ids: list[int]) -> RequestOutput:
-        config = None if self.params else _NEXT_LOGITS
-        return self.engine.create_request().forward(ids, config, adapter_name=self.adapter_name, pooling=self.params)
+    def submit(self, ids: list[int], adapter_name: str | None = None) -> RequestOutput:
+        config, name = None if self.params else _NEXT_LOGITS, adapter_name or self.adapter_name
+        return self.engine.create_request().forward(ids, config, adapter_name=name, pooling=self.params)
 
     def read(self, output: RequestOutput) -> np.ndarray:
         """A finished request's result, as float32 on the host."""
@@ -90,18 +92,21 @@ class PoolingTask:
             values = np.concatenate([device.to_host(part) for part in parts])
         return self.activation(values).astype(np.float32)
 
-    def outputs(self, items: Iterable[Any]) -> Generator[RequestOutput | ValueError, None, None]:
+    def outputs(
+        self, items: Iterable[Any], adapter_names: Iterable[str | None] = _NO_NAMES
+    ) -> Generator[RequestOutput | ValueError, None, None]:
         """For each item in order, its finished request or why it is unfit. Items are drawn as the engine has room.
 
+        `adapter_names` has, for each item, an adapter in place of the task's or None.
         Raises RuntimeError if the engine cannot serve. Leaving early cancels the requests that are under way.
         """
         config = self.engine.config
         window = 2 * len(config.local_leaders) * (config.max_batch_size or 1)
         pending: deque[RequestOutput | ValueError] = deque()
         try:
-            for item in items:
+            for item, adapter_name in zip(items, adapter_names, strict=False):
                 try:
-                    pending.append(self.submit(self.encode(item)))
+                    pending.append(self.submit(self.encode(item), adapter_name))
                 except ValueError as error:
                     pending.append(error)
                 while pending and (len(pending) >= window or getattr(pending[0], "done", True)):

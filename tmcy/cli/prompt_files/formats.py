@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-from tmcy.cli.prompt_files.items import Item, item_of
+from tmcy.cli.prompt_files.items import Item, item_of, setting_keys
 from tmcy.cli.prompt_files.tables import table_records
 from tmcy.core.files import lines_of, parse_json
 from tmcy.core.generation_config import GenerationConfig
@@ -31,13 +31,13 @@ def is_stream(path: str) -> bool:
 
 
 def read_items(
-    path: str, file_format: str | None, config: GenerationConfig, column: str | None = None
+    path: str, file_format: str | None, config: GenerationConfig | None, column: str | None = None
 ) -> Iterator[Item]:
     """Reads lazily. A record that is not a prompt raises ValueError, which names its place.
 
     Args:
         file_format: One of FORMATS. None goes by the file's name.
-        config: What a record's own settings are added to.
+        config: What a record's own settings are added to. With None nothing is generated, so they are extra columns.
         column: The column or key that holds the prompt, if that is not "prompt" or "messages".
     """
     name = "standard input" if path == STANDARD_INPUT else path
@@ -50,8 +50,10 @@ def read_items(
         lines = lines_of(stream, name)
         if kind == "text":
             records = _text_records(lines, name, guessed=file_format is None)
+        elif "json" in kind:
+            records = _json_records(lines, name)
         else:
-            records = _json_records(lines, name) if "json" in kind else table_records(lines, name, column)
+            records = table_records(lines, name, column, setting_keys(config))
         for index, (place, record) in enumerate(records):
             try:
                 item = item_of(index, place, record, config, column)

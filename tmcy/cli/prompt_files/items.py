@@ -28,6 +28,7 @@ ARGUMENT_KEYS = (
     *("continue_final_message", "add_generation_prompt", "adapter_name"),
 )
 
+_NO_SETTINGS = GenerationConfig()
 _ENDPOINTS = {"/chat/completions": "messages", "/completions": "prompt"}
 _WITHOUT_EFFECT = (  # the fields of OpenAI's requests that never change an answer here
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "safety_identifier"),
@@ -64,7 +65,14 @@ def key_of(name: str) -> str:
     return _OTHER_SPELLINGS.get(key, key)
 
 
-def item_of(index: int, place: str, record: Any, config: GenerationConfig, column: str | None) -> Item:
+def setting_keys(config: GenerationConfig | None) -> tuple[str, ...]:
+    """The keys that say how to serve a record, in a file that is read with this config."""
+    return ("adapter_name",) if config is None else (*SETTING_KEYS, *ARGUMENT_KEYS)
+
+
+def item_of(index: int, place: str, record: Any, config: GenerationConfig | None, column: str | None) -> Item:
+    """See `read_items`."""
+    settings, config = setting_keys(config), config or _NO_SETTINGS
     if isinstance(record, str):
         return Item(index, place, record, config)
     if not isinstance(record, dict):
@@ -74,7 +82,7 @@ def item_of(index: int, place: str, record: Any, config: GenerationConfig, colum
         record = _from_batch_request(record)
         raw = "prompt" in record
     prompt_keys = PROMPT_KEYS if column is None else (key_of(column),)
-    given, extras = _sort_keys(record, (*prompt_keys, "id", *SETTING_KEYS, *ARGUMENT_KEYS))
+    given, extras = _sort_keys(record, (*prompt_keys, "id", *settings))
     prompts = [given.pop(key) for key in prompt_keys if key in given]
     if len(prompts) > 1:
         raise ValueError("give either 'prompt' or 'messages', not both")
@@ -95,7 +103,7 @@ def _sort_keys(record: dict[str, Any], known: tuple[str, ...]) -> tuple[dict[str
     extras = {}
     for name, value in record.items():
         if (key := key_of(name)) not in known:
-            if meant := _misspelt_setting(key):
+            if (meant := _misspelt_setting(key)) and key_of(meant) in known:
                 raise ValueError(f"unknown key {name!r}; did you mean {meant!r}? If not, give it another name")
             extras[name] = value
         elif value is not None:

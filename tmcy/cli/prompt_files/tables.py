@@ -12,18 +12,23 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from tmcy.cli.prompt_files.items import ARGUMENT_KEYS, PROMPT_KEYS, SETTING_KEYS, key_of
+from tmcy.cli.prompt_files.items import PROMPT_KEYS, key_of
 from tmcy.core import checks
 
 _DELIMITERS = "\t;,"
 _NO_DELIMITER = "\x1f"
 _LINES_ABOVE_HEADER = 20
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_TEXTS = ("stop_words", "bad_words")
+_TEXTS = ("stop_words", "bad_words", "adapter_name")
 
 
-def table_records(lines: Iterator[tuple[int, str]], name: str, column: str | None) -> Iterator[tuple[str, Any]]:
-    """Each row that is not empty, by column name, after its line. Titles above the header are skipped."""
+def table_records(
+    lines: Iterator[tuple[int, str]], name: str, column: str | None, settings: tuple[str, ...]
+) -> Iterator[tuple[str, Any]]:
+    """Each row that is not empty, by column name, after its line. Titles above the header are skipped.
+
+    The cells of `settings` are read as JSON.
+    """
     csv.field_size_limit(sys.maxsize)
     top = [line for _, line in islice(lines, _LINES_ABOVE_HEADER + 1)]
     if not any(map(str.strip, top)):
@@ -47,7 +52,7 @@ def table_records(lines: Iterator[tuple[int, str]], name: str, column: str | Non
             )
         cells = (cells + [""] * len(header))[: len(header)]
         if any(cells) and cells != header:  # joined files repeat their header
-            yield place, _record(header, cells, column)
+            yield place, _record(header, cells, column, settings)
 
 
 def _find_header(top: list[str], name: str, column: str | None) -> tuple[int, str, list[str]]:
@@ -69,13 +74,13 @@ def _find_header(top: list[str], name: str, column: str | None) -> tuple[int, st
     )
 
 
-def _record(header: list[str], cells: list[str], column: str | None) -> dict[str, Any]:
+def _record(header: list[str], cells: list[str], column: str | None, settings: tuple[str, ...]) -> dict[str, Any]:
     record = {}
     for number, (title, cell) in enumerate(zip(header, cells, strict=True), 1):
         key = key_of(title)
         if column is not None and (key == key_of(column) or key in PROMPT_KEYS):
             record[title] = cell or None
-        elif key in (*SETTING_KEYS, *ARGUMENT_KEYS, "messages"):
+        elif key in (*settings, "messages"):
             record[title] = _value(key, cell)
         elif key in ("prompt", "id"):
             record[title] = cell or None

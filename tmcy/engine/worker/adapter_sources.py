@@ -27,10 +27,10 @@ def locate_model(
     """A model's directory and None; or for an adapter, the directory of its base model and its own."""
     weights = config.load_format != "random" and not config.empty_init
     directory = locate(model, config.revision, config.download_dir, weights=weights, code=code)
+    if not weights and is_adapter(directory):
+        directory = locate(model, config.revision, config.download_dir, code=code)
     if not is_adapter(directory):
         return directory, None
-    if not weights:
-        directory = locate(model, config.revision, config.download_dir, code=code)
     name, revision = base_model(directory)
     try:
         return locate(name, revision, config.download_dir, weights=weights, code=code), directory

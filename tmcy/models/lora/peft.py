@@ -89,8 +89,11 @@ class LoraConfig:
 
 
 def is_adapter(directory: Path) -> bool:
-    """Whether a directory holds an adapter in place of a model."""
-    return (directory / CONFIG_FILE).exists() and not (directory / "config.json").exists()
+    """Whether a directory holds an adapter in place of a model. Some trainers save config.json beside it."""
+    if not (directory / CONFIG_FILE).exists():
+        return False
+    has_weights = any(path.name != WEIGHTS_FILE for path in directory.glob("*.safetensors"))
+    return not (has_weights and (directory / "config.json").exists())
 
 
 def base_model(directory: Path) -> tuple[str, str | None]:
