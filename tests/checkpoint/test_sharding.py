@@ -103,9 +103,7 @@ def test_a_rank_reads_and_holds_only_its_share(cpu, make_checkpoint, monkeypatch
     model, moved = make_checkpoint(torch_dtype="float32", intermediate_size=256), []
     copy, read_files = cpu.copy, cpu.read_files
     monkeypatch.setattr(cpu, "copy", lambda source, out: moved.append(source.nbytes) or copy(source, out=out))
-    monkeypatch.setattr(
-        cpu, "read_files", lambda runs: moved.extend(run.out.nbytes for run in runs) or read_files(runs)
-    )
+    monkeypatch.setattr(cpu, "read_files", lambda runs, _: read_files(runs, moved.append))
     needed = ModelWeights.bytes_needed(load(cpu, model.path, 1, 2).config, cpu, 2)
     assert sum(moved) == needed == pytest.approx(sum(t.nbytes for t in model.tensors.values()) / 2, rel=0.01)
 

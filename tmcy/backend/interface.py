@@ -215,8 +215,11 @@ class Device(Protocol):
     def flag_non_finite(self, values: Array, *, out: Array) -> None:
         """Queue setting the int32 out[0] to 1 if a contiguous array holds NaN or infinity."""
 
-    def read_files(self, extents: Sequence[Extent]) -> None:
-        """Fill arrays from files as fast as the machine can. Complete on return."""
+    def read_files(self, extents: Sequence[Extent], on_read: Callable[[int], None]) -> None:
+        """Fill arrays from files as fast as the machine can. Complete on return.
+
+        `on_read` gets the size of each piece that has arrived, on any thread.
+        """
 
     def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
         """Queue filling a contiguous array with normal draws."""

@@ -11,6 +11,7 @@ import numpy as np
 from tmcy.backend.interface import Device, Extent
 from tmcy.backend.layouts import Array
 from tmcy.checkpoint.files import StoredTensor
+from tmcy.checkpoint.progress import Advance, unseen
 from tmcy.checkpoint.tensors import Piece
 
 
@@ -24,7 +25,7 @@ Origin = StoredTensor | Seed | Array
 """A whole tensor. An array is on the host or on the device."""
 
 
-def fill(device: Device, writes: Iterable[tuple[Piece, Origin, Array]]) -> None:
+def fill(device: Device, writes: Iterable[tuple[Piece, Origin, Array]], advance: Advance = unseen) -> None:
     """Write each piece to its contiguous array. What is a plain run of bytes in a file goes in one bulk read."""
     extents = []
     for piece, origin, out in writes:
@@ -35,10 +36,12 @@ def fill(device: Device, writes: Iterable[tuple[Piece, Origin, Array]]) -> None:
         elif origin.dtype == out.dtype and piece.real_shape == piece.shape and piece.shape[1:] == piece.spec.shape[1:]:
             skipped = piece.slices[0].start * math.prod(piece.shape[1:]) * origin.dtype.itemsize
             extents.append(Extent(origin.path, origin.offset + skipped, out))
+            continue
         else:
             _copy(device, origin.mapped().reshape(piece.spec.shape)[piece.slices], out)
+        advance(out.nbytes)
     if extents:
-        device.read_files(extents)
+        device.read_files(extents, advance)
 
 
 def on_host(device: Device, tensor: StoredTensor | Array) -> np.ndarray:

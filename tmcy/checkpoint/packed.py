@@ -55,8 +55,8 @@ class PackedWeights:
                 raise CheckpointError(f"{modules} are one matrix here, so their g_idx must be equal")
         return tasks
 
-    def write(self, tasks: list[PackTask]) -> None:
-        pack_all(self._device, tasks, self._dtype)
+    def write(self, tasks: list[PackTask], description: str | None = None) -> None:
+        pack_all(self._device, tasks, self._dtype, description)
         self._orders |= _reordered(tasks)
 
     def _task(self, rows: PackedRows, given: dict[str, Origin]) -> PackTask:

@@ -17,6 +17,7 @@ from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.fields import CheckpointError
 from tmcy.checkpoint.filling import Origin, fill
 from tmcy.checkpoint.formats import Encoding, Unquantized
+from tmcy.checkpoint.progress import progress
 from tmcy.checkpoint.tensors import WIDTH_UNIT, Part, Piece
 
 STAGING_BYTES = 512 << 20
@@ -87,8 +88,11 @@ class _Need(NamedTuple):
         return round_up(self.nbytes, _ALIGNMENT)
 
 
-def pack_all(device: Device, tasks: Sequence[PackTask], dtype: np.dtype) -> None:
-    """Write each task's rows to their matrix. `dtype` is the storage dtype. Complete on return."""
+def pack_all(device: Device, tasks: Sequence[PackTask], dtype: np.dtype, description: str | None = None) -> None:
+    """Write each task's rows to their matrix. `dtype` is the storage dtype. Complete on return.
+
+    With a `description`, a long run shows its progress.
+    """
     if not tasks:
         return
     needs = [_needs(task, dtype) for task in tasks]
@@ -97,10 +101,12 @@ def pack_all(device: Device, tasks: Sequence[PackTask], dtype: np.dtype) -> None
     arena = device.arena()
     try:
         buffer = arena.empty((capacity,), np.uint8)
-        for batch in _batches(sizes, capacity):
-            views = _carve(buffer, [need for i in batch for need in needs[i]])
-            _pack_batch(device, [(tasks[i], [next(views) for _ in needs[i]]) for i in batch])
-            _finish(device)
+        with progress(description, sum(sizes)) as advance:
+            for batch in _batches(sizes, capacity):
+                views = _carve(buffer, [need for i in batch for need in needs[i]])
+                _pack_batch(device, [(tasks[i], [next(views) for _ in needs[i]]) for i in batch])
+                _finish(device)
+                advance(sum(sizes[i] for i in batch))
     finally:
         _finish(device)
         arena.close()

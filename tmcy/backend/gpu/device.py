@@ -141,9 +141,9 @@ class CudaDevice:
     def flag_non_finite(self, values: Array, *, out: Array) -> None:
         arrays.flag_non_finite(self.launcher, values, out)
 
-    def read_files(self, extents: Sequence[Extent]) -> None:
+    def read_files(self, extents: Sequence[Extent], on_read: Callable[[int], None]) -> None:
         cupy.cuda.get_current_stream().synchronize()
-        files.read_files(extents, self.activate)
+        files.read_files(extents, self.activate, on_read)
 
     def fill_normal(self, out: Array, *, mean: float, std: float, seed: int) -> None:
         arrays.fill_normal(self.launcher, out, mean, std, seed)

@@ -25,7 +25,9 @@ PIECE_BYTES = 8 << 20
 MAX_THREADS = 16
 
 
-def read_files(extents: Sequence[Extent], activate: Callable[[], AbstractContextManager[object]]) -> None:
+def read_files(
+    extents: Sequence[Extent], activate: Callable[[], AbstractContextManager[object]], on_read: Callable[[int], None]
+) -> None:
     pieces = deque(
         (extent.path, extent.offset + start, extent.out.data.ptr + start, min(PIECE_BYTES, extent.out.nbytes - start))
         for extent in extents
@@ -44,6 +46,7 @@ def read_files(extents: Sequence[Extent], activate: Callable[[], AbstractContext
                 _read(path, offset, buffer[:nbytes])
                 call(driver.cuMemcpyAsync, target, buffer.ctypes.data, nbytes, stream.ptr)
                 stream.synchronize()
+                on_read(nbytes)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, buffers))

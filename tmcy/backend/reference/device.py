@@ -112,13 +112,14 @@ class ReferenceDevice:
 
         self.driver.launch(check)
 
-    def read_files(self, extents: Sequence[Extent]) -> None:
+    def read_files(self, extents: Sequence[Extent], on_read: Callable[[int], None]) -> None:
         self.driver.finish_current_stream()
         for extent in extents:
             with extent.path.open("rb") as file:
                 file.seek(extent.offset)
                 if file.readinto(extent.out.view(np.uint8).data) != extent.out.nbytes:
                     raise OSError(f"{extent.path} ends before byte {extent.offset + extent.out.nbytes:,}")
+            on_read(extent.out.nbytes)
 
     def fill_normal(self, out: np.ndarray, *, mean: float, std: float, seed: int) -> None:
         def fill() -> None:

@@ -11,6 +11,7 @@ from tmcy.backend.layouts import Array
 from tmcy.checkpoint.files import StoredTensor
 from tmcy.checkpoint.filling import Origin, Seed, fill
 from tmcy.checkpoint.packed import PackedWeights
+from tmcy.checkpoint.progress import progress
 from tmcy.checkpoint.tensors import Piece
 from tmcy.models.config import ModelConfig
 from tmcy.models.decoder import Decoder
@@ -44,7 +45,7 @@ class ModelWeights:
         )
 
     def __init__(self, config: ModelConfig, device: Device, arena: Arena, rank: int = 0, ranks: int = 1) -> None:
-        self.config, self._device = config, device
+        self.config, self._device, self._shows_progress = config, device, rank == 0
         self.decoder = Decoder.build(config, rank, ranks, (device, arena))
         declared = self.decoder.declared
         self.adapters = AdapterStore(declared.sites, config.shape.dtype, device)
@@ -92,7 +93,8 @@ class ModelWeights:
 
     def process(self) -> None:
         """Quantise and pack what `load` or `randomize` left, a few matrices at a time."""
-        self._packed.write(self._packed.plan(self._pending))
+        description = "Loading quantised weights" if self._shows_progress else None
+        self._packed.write(self._packed.plan(self._pending), description)
         self._pending = {}
 
     def check(self, tensors: NamedArrays) -> dict[str, Array]:
@@ -120,13 +122,14 @@ class ModelWeights:
         return name.rpartition(".")[0] if self._packed.owns(name) else self._inventory.aliases.get(name, name)
 
     def _fill_all(self, tensors: Mapping[str, Origin]) -> None:
-        self._fill_plain(tensors)
+        self._fill_plain(tensors, "Loading weights" if self._shows_progress else None)
         self._pending = {name: origin for name, origin in tensors.items() if self._packed.owns(name)}
         self.mark_filled(tensors)
 
-    def _fill_plain(self, tensors: Mapping[str, Origin]) -> None:
-        places = self._places
-        fill(self._device, ((piece, tensors[name], out) for name in tensors for piece, out in places.get(name, ())))
+    def _fill_plain(self, tensors: Mapping[str, Origin], description: str | None = None) -> None:
+        writes = [(piece, tensors[name], out) for name in tensors for piece, out in self._places.get(name, ())]
+        with progress(description, sum(out.nbytes for _, _, out in writes)) as advance:
+            fill(self._device, writes, advance)
 
     def _add_places(self, plain: PlainArray) -> None:
         """Note where each piece goes. A tensor's view in `named` covers its first run of adjacent pieces."""
