@@ -46,6 +46,12 @@ class Handle(Protocol):
     def ptr(self) -> int: ...
 
 
+class Stream(Handle, Protocol):
+    @property
+    def done(self) -> bool:
+        """Whether all the work that has been queued on it has ended."""
+
+
 class Arena(Protocol):
     """Device memory whose addresses stay put while its pages come and go.
 
@@ -175,7 +181,7 @@ class Device(Protocol):
     def stream(self) -> Handle:
         """A new stream, which does not wait for the default stream."""
 
-    def current_stream(self) -> Handle:
+    def current_stream(self) -> Stream:
         """This thread's stream: outside the engine, the caller's own."""
 
     def event(self) -> Handle: ...

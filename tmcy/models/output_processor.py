@@ -10,6 +10,7 @@ import numpy as np
 
 from tmcy.backend.interface import Arena, Device, SamplingOps
 from tmcy.backend.layouts import Array, Row
+from tmcy.backend.pooling import PoolRun
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, SAMPLES, SLOTS
 from tmcy.core.mirror import Mirror
@@ -64,10 +65,10 @@ class OutputProcessor:
             rows = [(row, self._requests[row.slot]) for row in env[HOST_ROWS]]
             for row, outputs in rows:  # first, since scoring overwrites the samples' logits
                 self._write_sampled_logits(row, outputs)
+            self._write_pooled(rows)
             for row, outputs in rows:
                 self._write_hidden(row, outputs)
                 self._write_layer([row], self._model.layers, self._model.residual)
-                self._write_pooled(row, outputs)
                 self._write_other_logits(row, outputs)
                 outputs.written = max(outputs.written, row.end - max(0, row.samples - 1))  # a draft may be wrong
         elif op is BatchOp.DEL:
@@ -115,24 +116,23 @@ class OutputProcessor:
                     self._device.copy(x, out=out)
                 self._check(row.slot, out)
 
-    def _write_pooled(self, row: Row, outputs: _Outputs) -> None:
-        """The sum grows in the caller's array, a bufferful of last hidden states at a time."""
-        if not (pooled := outputs.buffers.pooled):
-            return
-        start, end, params, vectors = pooled
-        last = min(row.end, end)
-        for base in range(max(row.position, outputs.written, start), last, len(self._normed)):
-            limit = min(base + len(self._normed), last)
-            states, complete = self._normed[: limit - base], limit == end
-            self._model.final_norm(self._model.residual[row.tokens(base, limit)], out=states)
-            normalize = complete and params.normalize
-            self._model.pooling_ops.pool(
-                states, 1 / (end - start), add=base > start, normalize=normalize, out=vectors[0]
-            )
-            if complete:
-                if params.score:
-                    self._model.score_head(vectors)
-                self._check(row.slot, vectors[-1])
+    def _write_pooled(self, rows: Sequence[tuple[Row, _Outputs]]) -> None:
+        """A sum grows in the caller's array from step to step."""
+        runs, to_score = [], []
+        for row, outputs in rows:
+            if not (pooled := outputs.buffers.pooled):
+                continue
+            start, end, params, vectors = pooled
+            first, last = max(row.position, outputs.written, start), min(row.end, end)
+            if first < last:
+                place = row.tokens(first, last).start, last - first
+                runs.append(PoolRun(row.slot, *place, first - start, end - start, params.normalize, vectors[0]))
+                to_score += [(row.slot, vectors)] * (params.score and last == end)
+        if runs:
+            self._model.pool(runs, overflowed=self._overflowed.device)
+        for slot, vectors in to_score:
+            self._model.score_head(vectors)
+            self._check(slot, vectors[-1])
 
     def _write_other_logits(self, row: Row, outputs: _Outputs) -> None:
         """Logits and scores for the row's positions that sample no token."""

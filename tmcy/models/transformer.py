@@ -11,6 +11,7 @@ from tmcy.backend.deltanet import DeltaNetShape
 from tmcy.backend.interface import Arena, Device
 from tmcy.backend.layouts import Array, SplitPolicy, StepPlan
 from tmcy.backend.model_ops import ModelOps, Normed, Operand
+from tmcy.backend.pooling import PoolRun
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
@@ -183,6 +184,10 @@ class Transformer:
         """All the logits of last hidden states, on every rank. `out` is float32 [rows, padded_vocab]."""
         own = None if self._own_logits is None else self._own_logits[: len(hidden)]
         self._decoder.lm_head.forward(self.ops, self.collectives, hidden, own=own, out=out)
+
+    def pool(self, runs: Sequence[PoolRun], *, overflowed: Array) -> None:
+        """Pool the last hidden states of rows of `residual`; see `PoolingOps.pool`. It needs no other rank."""
+        self.pooling_ops.pool(self.residual, self._decoder.head.norm, runs, overflowed=overflowed)
 
     def score_head(self, vectors: Sequence[Array]) -> None:
         """See `PoolingHeadBlock.forward`. It needs no other rank."""

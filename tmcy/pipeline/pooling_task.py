@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tmcy.text.chat_template import ChatTemplate
 from tmcy.text.tokenizer import PromptTooLong, Tokenizer
 from tmcy.turbomind import TurboMind
 
+_BLOCK_ROWS = 64
 _NO_NAMES = repeat(None)
 _NEXT_LOGITS = GenerationConfig(max_new_tokens=1, output_logits="generation")
 
@@ -119,14 +120,23 @@ class PoolingTask:
                     output.cancel()
 
     def stack(self, outputs: Iterable[RequestOutput]) -> Array:
-        """The embeddings of finished requests, as the rows of one array on the device."""
-        device, rows = self.engine.device, [output.tensors["pooled"] for output in outputs]
+        """The embeddings of finished requests, as the rows of one array on the device.
+
+        They are gathered in blocks as they come, which leaves little to do once the engine has finished.
+        """
+        rows, blocks = (output.tensors["pooled"].reshape(1, -1) for output in outputs), []
+        while block := list(islice(rows, _BLOCK_ROWS)):
+            blocks.append(self._join(block))
+        return blocks[0] if len(blocks) == 1 else self._join(blocks)
+
+    def _join(self, parts: list[Array]) -> Array:
+        device, row = self.engine.device, 0
         with device.activate():
-            stacked = device.empty((len(rows), self.width), np.float32)
-            for index, row in enumerate(rows):
-                device.copy(row, out=stacked[index])
-            device.to_host(stacked[-1:, :1])  # the rows may be on other GPUs, whose allocators do not see these copies
-        return stacked
+            joined = device.empty((sum(map(len, parts)), self.width), np.float32)
+            for part in parts:
+                device.copy(part, out=joined[row : (row := row + len(part))])
+            device.to_host(joined[-1:, :1])  # the parts may be on other GPUs, whose allocators do not see these copies
+        return joined
 
     @cached_property
     def _ending(self) -> list[int]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.variants import ARRAYS
@@ -18,9 +21,15 @@ MAX_DIMENSIONS = 4
 
 
 def element_type(array: Array) -> int:
-    if array.dtype.name not in ELEMENT_TYPES:
-        raise TypeError(f"arrays of {array.dtype} are not supported")
-    return ELEMENT_TYPES.index(array.dtype.name)
+    return _element_type(array.dtype)
+
+
+@cache
+def _element_type(dtype: np.dtype) -> int:
+    """NumPy works a dtype's name out anew each time."""
+    if dtype.name not in ELEMENT_TYPES:
+        raise TypeError(f"arrays of {dtype} are not supported")
+    return ELEMENT_TYPES.index(dtype.name)
 
 
 def _spread(launcher: Launcher, name: str, size: int, /, **fields: Any) -> None:

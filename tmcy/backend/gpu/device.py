@@ -30,7 +30,7 @@ from tmcy.backend.gpu.pooling import CudaPoolingOps
 from tmcy.backend.gpu.rowwise import Rowwise
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
-from tmcy.backend.interface import Arena, Extent, Handle
+from tmcy.backend.interface import Arena, Extent, Handle, Stream
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.layouts import Array
 from tmcy.backend.lora import LoraShapes
@@ -85,7 +85,7 @@ class CudaDevice:
     def stream(self) -> Handle:
         return cupy.cuda.Stream(non_blocking=True)
 
-    def current_stream(self) -> Handle:
+    def current_stream(self) -> Stream:
         return cupy.cuda.get_current_stream()
 
     def event(self) -> Handle:

@@ -40,6 +40,10 @@ class Stream(_Handle):
         self._deferred = deferred
         self._backlog: deque[Work] = deque()
 
+    @property
+    def done(self) -> bool:
+        return not self._backlog
+
     def submit(self, work: Work) -> None:
         if self._deferred:
             self._backlog.append(work)

@@ -79,11 +79,15 @@ class CallerArrays:
 
     def mark(self) -> bool:
         """Note how far the caller's stream has come. False if there is nothing to wait for."""
-        if self._used:
-            with self._device.activate():
-                self._event = self._device.event()
-                self._device.driver.record(self._event.ptr, self._device.current_stream().ptr)
-        return self._used
+        if not self._used:
+            return False
+        with self._device.activate():
+            stream = self._device.current_stream()
+            if self._device_ids is None and stream.done:
+                return False
+            self._event = self._device.event()
+            self._device.driver.record(self._event.ptr, stream.ptr)
+        return True
 
     def wait(self) -> None:
         """Block until the caller's stream has reached the mark, then check the ids that are on the device."""
