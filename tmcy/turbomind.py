@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -212,9 +212,12 @@ class TurboMind:
         checks.name("an adapter's name", name)
         with self._lifecycle("load_adapter") as first:
             node, weights = self._leading_node("load_adapter"), _awake_store(first, "load_adapter").weights
-            factors = read_adapter(source, config, weights, first.device, self.config.download_dir)
-            alone = len(self._ranks) == self.config.tp == 1
-            node.load_adapter(name, factors, factors if alone else on_host(factors, first.device))
+            device, alone = first.device, len(self._ranks) == self.config.tp == 1
+            with closing(device.arena()) as staging:
+                factors = read_adapter(
+                    source, config, weights, device, self.config.download_dir, staging if alone else None
+                )
+                node.load_adapter(name, factors, factors if alone else on_host(factors, device))
 
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter's name. Its memory is freed when the requests that have it have ended."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from tmcy.backend.layouts import Array
 from tmcy.checkpoint.fields import CheckpointError, Fields, listing, read_json
-from tmcy.checkpoint.files import FLOAT_DTYPES, stored_tensors
+from tmcy.checkpoint.files import FLOAT_DTYPES, StoredTensor, stored_tensors
 from tmcy.core.checks import show
 from tmcy.models.names import ModuleNames
 
@@ -105,8 +105,7 @@ def base_model(directory: Path) -> tuple[str, str | None]:
     return name, revision if isinstance(revision, str) else None
 
 
-def read_directory(directory: Path) -> tuple[LoraConfig, dict[str, Array]]:
-    """An adapter's config, and views of its tensors in their file."""
+def read_directory(directory: Path) -> tuple[LoraConfig, dict[str, StoredTensor]]:
     config = LoraConfig.read(read_json(directory / CONFIG_FILE), str(directory / CONFIG_FILE))
     path = directory / WEIGHTS_FILE
     if not path.is_file():
@@ -116,7 +115,7 @@ def read_directory(directory: Path) -> tuple[LoraConfig, dict[str, Array]]:
     for name, tensor in stored.items():
         if tensor.format not in FLOAT_DTYPES:
             raise CheckpointError(f"{name} in {path} is {tensor.format}, not {listing(FLOAT_DTYPES)}")
-    return config, {name: tensor.mapped() for name, tensor in stored.items()}
+    return config, stored
 
 
 def pair_factors(tensors: Mapping[str, Array], config: LoraConfig | None, names: ModuleNames) -> Factors:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -155,10 +156,10 @@ class AdapterStore:
         for module, first in fusion.first_ranks.items():
             a = factors[module][0][:, columns.start : columns.stop]
             copy(a, out=out.a[first : first + len(a), : a.shape[1]])
+        turns = ((np.flatnonzero(fusion.starts[1:] != fusion.starts[:-1]) + 1) * WINDOW_ROWS).tolist()
         for part, top, bottom in _placed(parts, factors):
             b, first = factors[part.module][1][part.rows.start : part.rows.stop], fusion.first_ranks[part.module]
-            turns = (np.flatnonzero(np.diff(fusion.starts)) + 1) * WINDOW_ROWS
-            cuts = [top, *(int(row) for row in turns if top < row < bottom), bottom]
+            cuts = [top, *(row for row in turns if top < row < bottom), bottom]
             for start, stop in zip(cuts, cuts[1:], strict=False):
                 column = first - int(fusion.starts[start // WINDOW_ROWS])
                 copy(b[start - top : stop - top], out=out.b[start:stop, column : column + b.shape[1]])
@@ -175,7 +176,7 @@ def _fuse(parts: Sequence[Part], factors: Factors) -> _Fusion | None:
     if not ranks:
         return None
     total, windows = sum(ranks.values()), ceil_div(sum(part.rows.size for part in parts), WINDOW_ROWS)
-    first_ranks = dict(zip(ranks, np.cumsum([0, *ranks.values()]).tolist(), strict=False))
+    first_ranks = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False))
     starts, ends = np.full(windows, total), np.zeros(windows, int)
     for part, top, bottom in _placed(parts, factors):
         own, first = slice(top // WINDOW_ROWS, ceil_div(bottom, WINDOW_ROWS)), first_ranks[part.module]
@@ -193,7 +194,7 @@ def _fuse(parts: Sequence[Part], factors: Factors) -> _Fusion | None:
 
 def _placed(parts: Sequence[Part], factors: Factors) -> list[tuple[Part, int, int]]:
     """The parts that the adapter changes, each with the projection's rows that it fills, without its padding."""
-    tops = np.cumsum([0, *(part.rows.size for part in parts)]).tolist()
+    tops = accumulate((part.rows.size for part in parts), initial=0)
     return [
         (part, top, top + part.rows.stop - part.rows.start)
         for part, top in zip(parts, tops, strict=False)
