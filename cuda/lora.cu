@@ -2,7 +2,8 @@
 //
 // `group_tokens` runs once a step, and sorts the tokens into groups of 16 that share an adapter. For each
 // projection, `shrink` then computes s A x and `expand` multiplies that by B. Their grids do not depend on the
-// adapters, so one graph serves them all.
+// adapters, so one graph serves them all. On Hopper the projection's GEMM runs beside both: `shrink` tells it
+// when x is ready, by counting the step's projections in `progress`.
 //
 // A dot product may take its terms in any order. So both kernels feed the tensor cores with whatever a lane's
 // widest load brings, in the same order for both operands, and need no tiles in shared memory.
@@ -15,6 +16,9 @@ constexpr int GROUP_TOKENS = 16;
 constexpr int RANK_UNIT = 16;
 constexpr int WINDOW_ROWS = 64;
 constexpr int NO_TOKEN = -1;
+constexpr int MAX_SPLITS = 8;
+constexpr int WARPS = 4;            // in a block of `shrink` or `expand`
+constexpr int RESIDENT_BLOCKS = 5;  // of them on an SM, which bounds their registers
 
 // One projection of an adapter. An adapter is an array of these; `ranks` is 0 where it changes nothing.
 struct LoraMatrices {
@@ -47,6 +51,7 @@ struct GroupArgs {
     Member* members;
     TokenGroup* groups;
     int* group_count;
+    int* progress;
     int row_count;
 };
 
@@ -90,22 +95,31 @@ extern "C" __global__ void group_tokens(const __grid_constant__ GroupArgs args) 
         for (int k = 0; k < row.count; ++k) put(member.before + k, row.token + k);
         for (int place = member.total; place % GROUP_TOKENS; ++place) put(place, NO_TOKEN);
         for (int k = 0; k * GROUP_TOKENS < member.total; ++k) groups[k].adapter = member.adapter;
-        if (i == 0) *args.group_count = all;
+        if (i == 0) *args.group_count = all, *args.progress = 0;
     }
 }
 
 // What `shrink` and `expand` both take. The groups and the adapters were finished before the step's embedding,
 // so they may be read before the inputs are ready.
+//
+// Beside a GEMM, every load queues behind its weights. So both kernels fetch the adapter ahead, and after the
+// wait they issue their loads in few rounds.
 struct Projection {
     const TokenGroup* groups;
     const int* group_count;
-    float* shrunk;  // [splits][tokens][max_ranks]: the terms of s A x, from as many parts of x
+    float* shrunk;  // [max_splits][tokens][max_ranks]: the terms of s A x, from as many parts of x
     int site;
-    int splits;
+    int shrinkers;  // the blocks that share the work of `shrink`
+    int max_splits;
     int tokens;
     int max_ranks;
 
     INLINE float* terms(int split, int token) const { return shrunk + (i64(split) * tokens + token) * max_ranks; }
+
+    // As many as leave each of a group's blocks one piece of work.
+    INLINE int splits(const LoraMatrices& m) const {
+        return max(1, min(shrinkers / *group_count / max(m.ranks / RANK_UNIT, 1), max_splits));
+    }
 
     // Shares the groups among `workers`. It calls visit(group, matrices, part, parts) for each group of `worker`,
     // who is one of the `parts` that have it.
@@ -124,28 +138,33 @@ struct ShrinkArgs {
     Projection projection;
     const Half* x;
     const float* squares;  // null, or x is the first half of a split norm; see gemm/epilogue.cuh
+    int* progress;
+    int number;  // of this projection in the step, from 1
     int square_count;
     int square_stride;
     int depth;
 };
 
-constexpr int SHRINK_WARPS = 8;
-constexpr int STEP = 32;            // the inputs that a warp loads at once from each row
+constexpr int STEP = 32;  // the inputs that a warp loads at once from each row
 constexpr int STEPS_IN_FLIGHT = 4;
+constexpr int RANK_PAIRS = RANK_UNIT / 2;
 
 // A warp's products of two tokens' rows for each quad with 16 rows of A, over the inputs [first, end).
 INLINE void multiply_inputs(float (&sums)[8], const Half* low, const Half* high, const Half* a, int depth, int first,
                             int end) {
-    for (int k = first + lane_index() % 4 * 8; k < end; k += STEPS_IN_FLIGHT * STEP) {
+    for (int k = first; k < end; k += STEPS_IN_FLIGHT * STEP) {
+        const int own = k + lane_index() % 4 * 8;
         Packed<8> x[STEPS_IN_FLIGHT][2] = {}, w[STEPS_IN_FLIGHT][2] = {};
 #pragma unroll
+        for (int s = 0; s < STEPS_IN_FLIGHT; ++s)
+#pragma unroll
+            for (int i = 0; i < 2; ++i)
+                if (k + s * STEP < end) w[s][i] = load<8>(a + i * 8 * depth + own + s * STEP);
+        wait_for_inputs();
+#pragma unroll
         for (int s = 0; s < STEPS_IN_FLIGHT; ++s) {
-            const int at = k + s * STEP;
-            if (at >= end) continue;
-            if (low) x[s][0] = load<8>(low + at);
-            if (high) x[s][1] = load<8>(high + at);
-            w[s][0] = load<8>(a + at);
-            w[s][1] = load<8>(a + 8 * depth + at);
+            if (low && k + s * STEP < end) x[s][0] = load<8>(low + own + s * STEP);
+            if (high && k + s * STEP < end) x[s][1] = load<8>(high + own + s * STEP);
         }
 #pragma unroll
         for (int s = 0; s < STEPS_IN_FLIGHT; ++s)
@@ -158,48 +177,69 @@ INLINE void multiply_inputs(float (&sums)[8], const Half* low, const Half* high,
     }
 }
 
-// A block takes one group, 16 ranks and one split of the inputs at a time, and its warps divide those inputs.
-// Then a thread adds up the warps' sums for one token and one rank.
-extern "C" __global__ void __launch_bounds__(SHRINK_WARPS * 32, 2) shrink(const __grid_constant__ ShrinkArgs args) {
-    __shared__ float partial[SHRINK_WARPS][GROUP_TOKENS][RANK_UNIT];
+// The factor that ends a split norm. The lanes that share a token sit side by side.
+INLINE float norm_factor(const ShrinkArgs& args, int token) {
+    float sum = 0;
+    for (int first = threadIdx.x % RANK_PAIRS; token != NO_TOKEN && first < args.square_count; first += 64) {
+        float squares[64 / RANK_PAIRS] = {};
+#pragma unroll
+        for (int i = 0; i < 64; i += RANK_PAIRS)
+            if (first + i < args.square_count)
+                squares[i / RANK_PAIRS] = args.squares[token * args.square_stride + first + i];
+        for (const float square : squares) sum += square;
+    }
+    return rsqrtf(sum_over_lanes<RANK_PAIRS>(sum) / args.depth);
+}
+
+// A block takes one group, 16 ranks and one split of the inputs at a time. Its warps divide those inputs, and add
+// up their sums in turn, in little enough shared memory to fit beside a GEMM. Then a thread writes two ranks of
+// one token. Block 0 only announces x.
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
+    shrink(const __grid_constant__ ShrinkArgs args) {
+    __shared__ float2 totals[GROUP_TOKENS][RANK_PAIRS];
     const Projection& p = args.projection;
     const int warp = warp_index(), quad = lane_index() / 4, depth = args.depth;
-    const int own_token = threadIdx.x / RANK_UNIT, own_rank = threadIdx.x % RANK_UNIT;
+    const int own_token = threadIdx.x / RANK_PAIRS, own_pair = threadIdx.x % RANK_PAIRS;
     const auto row_of = [&](int token) { return token == NO_TOKEN ? nullptr : args.x + i64(token) * depth; };
     start_next_kernel();
+    if (blockIdx.x == 0) {
+        wait_for_inputs();
+        if (threadIdx.x == 0) *static_cast<volatile int*>(args.progress) = args.number;
+        return;
+    }
 
-    p.share_groups(blockIdx.x, gridDim.x, [&](const TokenGroup& group, const LoraMatrices& m, int part, int parts) {
+    const int worker = blockIdx.x - 1;
+    p.share_groups(worker, p.shrinkers, [&](const TokenGroup& group, const LoraMatrices& m, int part, int parts) {
         const Half *low = row_of(group.tokens[quad]), *high = row_of(group.tokens[quad + 8]);
-        const int token = group.tokens[own_token], slices = p.splits * SHRINK_WARPS;
-        for (int item = part; item < m.ranks / RANK_UNIT * p.splits; item += parts) {
-            const int unit = item / p.splits, split = item % p.splits, slice = split * SHRINK_WARPS + warp;
+        const int token = group.tokens[own_token], splits = p.splits(m), slices = splits * WARPS;
+        for (int item = part; item < m.ranks / RANK_UNIT * splits; item += parts) {
+            const int unit = item / splits, split = item % splits, slice = split * WARPS + warp;
             const int first = depth / STEP * slice / slices * STEP, end = depth / STEP * (slice + 1) / slices * STEP;
             const Half* a = m.a + i64(unit * RANK_UNIT) * depth;
-            const float scale = m.scales[unit];
-            if (p.splits > 1)
+            if (p.max_splits > 1)
                 for (int k = first + lane_index() / RANK_UNIT * 64; k < end; k += 2 * 64)
                     prefetch_line(a + lane_index() % RANK_UNIT * depth + k);
-            wait_for_inputs();
-
-            float squares = 0, sums[8] = {};
-            if (args.squares && token != NO_TOKEN)
-                for (int i = own_rank; i < args.square_count; i += RANK_UNIT)
-                    squares += args.squares[token * args.square_stride + i];
+            float scale = m.scales[unit], sums[8] = {};
             multiply_inputs(sums, low, high, a + quad * depth, depth, first, end);
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                partial[warp][quad + i / 2 % 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
-            __syncthreads();
+            wait_for_inputs();  // a warp's slice may be empty
+            if (args.squares) scale *= norm_factor(args, token);
 
-            float sum = 0;
+            for (int turn = 0; turn < WARPS; ++turn) {
 #pragma unroll
-            for (int w = 0; w < SHRINK_WARPS; ++w) sum += partial[w][own_token][own_rank];
-            if (args.squares) sum *= rsqrtf(sum_over_lanes<RANK_UNIT>(squares) / depth);
-            if (token != NO_TOKEN) p.terms(split, token)[unit * RANK_UNIT + own_rank] = scale * sum;
+                for (int i = 0; i < 4 && turn == warp; ++i) {
+                    float2& total = totals[quad + i % 2 * 8][i / 2 * 4 + lane_index() % 4];
+                    total = {sums[2 * i] + (turn ? total.x : 0), sums[2 * i + 1] + (turn ? total.y : 0)};
+                }
+                __syncthreads();
+            }
+            if (token != NO_TOKEN) {
+                const float2 total = totals[own_token][own_pair];
+                float2* terms = reinterpret_cast<float2*>(p.terms(split, token));
+                terms[unit * RANK_PAIRS + own_pair] = {scale * total.x, scale * total.y};
+            }
             __syncthreads();
         }
     });
-    if (blockIdx.x == 0) wait_for_inputs();
 }
 
 struct ExpandArgs {
@@ -210,17 +250,15 @@ struct ExpandArgs {
     int stride;  // a multiple of 8
 };
 
-constexpr int EXPAND_WARPS = 4;
-
 // Four ranks of a token's s A x, as two words of an operand.
-INLINE uint2 gather_ranks(const Projection& p, int token, int rank) {
-    float4 sum = {};
-    if (token != NO_TOKEN)
-#pragma unroll 8
-        for (int split = 0; split < p.splits; ++split) {
-            const float4 term = *reinterpret_cast<const float4*>(p.terms(split, token) + rank);
-            sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
-        }
+INLINE uint2 gather_ranks(const Projection& p, int splits, int token, int rank) {
+    if (token == NO_TOKEN) return {};
+    float4 terms[MAX_SPLITS] = {}, sum = {};
+#pragma unroll
+    for (int split = 0; split < MAX_SPLITS; ++split)
+        if (split < splits) terms[split] = *reinterpret_cast<const float4*>(p.terms(split, token) + rank);
+#pragma unroll
+    for (const float4 term : terms) sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
     return {pack(sum.x, sum.y), pack(sum.z, sum.w)};
 }
 
@@ -235,22 +273,24 @@ INLINE void write_outputs(const ExpandArgs& args, int token, int output, const f
 
 // A warp takes one group and a run of windows of B. Its rows are dealt to the eight products so that a lane ends
 // with two runs of eight adjacent outputs, for each of two tokens. Tokens that no adapter changes here get zeros.
-extern "C" __global__ void __launch_bounds__(EXPAND_WARPS * 32, 4) expand(const __grid_constant__ ExpandArgs args) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
+    expand(const __grid_constant__ ExpandArgs args) {
     const Projection& p = args.projection;
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, windows = ceil_div(args.outputs, WINDOW_ROWS);
-    const int worker = blockIdx.x * EXPAND_WARPS + warp_index(), workers = gridDim.x * EXPAND_WARPS;
+    const int worker = blockIdx.x * WARPS + warp_index(), workers = gridDim.x * WARPS;
     start_next_kernel();
 
     p.share_groups(worker, workers, [&](const TokenGroup& group, const LoraMatrices& m, int part, int parts) {
         const int first = windows * part / parts, end = windows * (part + 1) / parts;
         const int low = group.tokens[quad], high = group.tokens[quad + 8];
         if (first == end) return;
-        if (p.splits > 1)
+        if (p.max_splits > 1)
             for (int line = first * m.width + lane_index(); line < end * m.width; line += 32)
                 prefetch_line(m.b + i64(line) * 64);
         int start = m.width ? m.starts[first] : 0, loaded = -1;
+        const int splits = p.splits(m);
         u32 shrunk[4];
-        wait_for_inputs();
+        if (!m.width) wait_for_inputs();
 
         for (int window = first; window < end; ++window) {
             const int next_start = m.width && window + 1 < end ? m.starts[window + 1] : 0;
@@ -262,8 +302,9 @@ extern "C" __global__ void __launch_bounds__(EXPAND_WARPS * 32, 4) expand(const 
                 for (int i = 0; i < 8; ++i) w[i] = load<4>(b + (i / 4 * 32 + i % 4 * 2) * m.width + k);
                 if (loaded != start + k) {
                     loaded = start + k;
-                    const uint2 upper = gather_ranks(p, low, loaded + in_quad * 4);
-                    const uint2 lower = gather_ranks(p, high, loaded + in_quad * 4);
+                    wait_for_inputs();
+                    const uint2 upper = gather_ranks(p, splits, low, loaded + in_quad * 4);
+                    const uint2 lower = gather_ranks(p, splits, high, loaded + in_quad * 4);
                     shrunk[0] = upper.x, shrunk[1] = lower.x, shrunk[2] = upper.y, shrunk[3] = lower.y;
                 }
                 __syncwarp();
@@ -282,4 +323,96 @@ extern "C" __global__ void __launch_bounds__(EXPAND_WARPS * 32, 4) expand(const 
         }
     });
     if (blockIdx.x == 0) wait_for_inputs();
+}
+
+// Latent attention never expands its cache. It multiplies each head's query by the transpose of that head's key
+// rows of W, and each head's mix of latents by its value rows. `add_by_head` adds s B A's part of either product.
+struct HeadArgs {
+    const TokenGroup* groups;
+    const int* group_count;
+    const Half* x;  // [tokens][heads][x_width]
+    Half* out;      // [tokens][heads][out_width]
+    int site;
+    int x_width;
+    int out_width;
+    int latent_dim;
+    int head_rows;  // of B, to a head
+    int first_row;  // these of them are used
+    int row_count;
+    int transposed;
+};
+
+constexpr int HEAD_WARPS = 16;  // one for each unit of the highest rank
+
+// A, or some rows of B, as a matrix of ranks by features.
+struct Factor {
+    const Half* origin;
+    int features, rank_stride, feature_stride;
+
+    INLINE u32 pair(int rank, int feature, int stride) const {
+        const Half* first = origin + rank * rank_stride + feature * feature_stride;
+        return first[0].bits | u32(first[stride].bits) << 16;
+    }
+
+    INLINE u32 two_features(int rank, int feature) const { return pair(rank, feature, feature_stride); }
+    INLINE u32 two_ranks(int rank, int feature) const { return pair(rank, feature, rank_stride); }
+};
+
+// Grid: (workers, heads). A block takes one group at a time. Each warp shrinks it to 16 ranks, and then expands
+// all the ranks to runs of 8 outputs.
+extern "C" __global__ void __launch_bounds__(HEAD_WARPS * 32) add_by_head(const __grid_constant__ HeadArgs args) {
+    __shared__ u32 shrunk[HEAD_WARPS][32][4];
+    const int warp = warp_index(), quad = lane_index() / 4, pair = lane_index() % 4 * 2;
+    const auto head_of = [](int token) { return i64(token) * gridDim.y + blockIdx.y; };
+    const auto two_inputs = [&](int token, int k) {
+        return token == NO_TOKEN ? 0 : load<2>(args.x + head_of(token) * args.x_width + k).words[0];
+    };
+    const auto add_two = [&](int token, int n, const float* terms) {
+        if (token == NO_TOKEN) return;
+        Half* out = args.out + head_of(token) * args.out_width + n;
+        const Packed<2> before = load<2>(out);
+        store(out, Packed<2>{pack(before[0] + terms[0], before[1] + terms[1])});
+    };
+    take_turn();
+
+    for (int i = blockIdx.x; i < *args.group_count; i += gridDim.x) {
+        const TokenGroup& group = args.groups[i];
+        if (!group.adapter || !group.adapter[args.site].ranks) continue;
+        const LoraMatrices m = group.adapter[args.site];
+        const Factor a = {m.a, args.latent_dim, args.latent_dim, 1};
+        const Factor b = {m.b + (blockIdx.y * args.head_rows + args.first_row) * m.width, args.row_count, 1, m.width};
+        const Factor first = args.transposed ? b : a, second = args.transposed ? a : b;
+        const int low = group.tokens[quad], high = group.tokens[quad + 8], units = m.ranks / RANK_UNIT;
+
+        if (warp < units) {
+            const int rank = warp * RANK_UNIT + quad;
+            float sums[8] = {};
+#pragma unroll 4
+            for (int step = 0; step < first.features / 16; ++step) {
+                const int k = step * 16 + pair;
+                const u32 x[4] = {two_inputs(low, k), two_inputs(high, k), two_inputs(low, k + 8),
+                                  two_inputs(high, k + 8)};
+                mma(sums, x, first.two_features(rank, k), first.two_features(rank, k + 8));
+                mma(sums + 4, x, first.two_features(rank + 8, k), first.two_features(rank + 8, k + 8));
+            }
+            const float scale = m.scales[warp];
+#pragma unroll
+            for (int j = 0; j < 4; ++j)
+                shrunk[warp][lane_index()][j] = pack(scale * sums[2 * j], scale * sums[2 * j + 1]);
+        }
+        __syncthreads();
+
+        for (int n = warp * 8; n < second.features; n += HEAD_WARPS * 8) {
+            float sums[4] = {};
+            for (int unit = 0; unit < units; ++unit) {
+                const int rank = unit * RANK_UNIT + pair;
+                mma(sums, shrunk[unit][lane_index()], second.two_ranks(rank, n + quad),
+                    second.two_ranks(rank + 8, n + quad));
+            }
+            add_two(low, n + pair, sums);
+            add_two(high, n + pair, sums + 2);
+            __syncwarp();
+        }
+        __syncthreads();
+    }
 }

@@ -153,13 +153,22 @@ struct TileFinisher {
 
     // The addend enters before the token's scale, so that a product without one pays only for the test.
     template <Mode MODE>
-    INLINE void start_from_addend(float (&sums)[BATCH][4], int column, const float* scales) const {
+    INLINE void start_from_addend(float (&sums)[BATCH][4], float (&ups)[BATCH][4], const float* scales) const {
+        Packed<4> addends[BATCH] = {}, up_addends[BATCH] = {};
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-            if (token + i >= end) continue;
-            const Packed<4> addend = load<4>(e.addend + i64(tile_token + token + i) * e.addend_stride + column);
+            const Half* first = e.addend + i64(tile_token + token + i) * e.addend_stride + output;
+            if (token + i < end) addends[i] = load<4>(first);
+            if (MODE == GATE && token + i < end) up_addends[i] = load<4>(first + e.outputs);
+        }
 #pragma unroll
-            for (int j = 0; j < 4; ++j) sums[i][j] = MODE == ADD ? addend[j] : __fdividef(addend[j], scales[token + i]);
+        for (int i = 0; i < BATCH; ++i) {
+            const float inverse = MODE == ADD ? 1 : __fdividef(1, scales[min(token + i, BLOCK_M - 1)]);
+#pragma unroll
+            for (int j = 0; j < 4; ++j) {
+                sums[i][j] = addends[i][j] * inverse;
+                if (MODE == GATE) ups[i][j] = up_addends[i][j] * inverse;
+            }
         }
     }
 
@@ -167,8 +176,7 @@ struct TileFinisher {
     INLINE void finish_as(const float* scales, Gather gather) {
         for (; __any_sync(ALL_LANES, token < end); token += stride) {
             float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
-            if (e.addend) start_from_addend<MODE>(sums, output, scales);
-            if (e.addend && MODE == GATE) start_from_addend<MODE>(ups, e.outputs + output, scales);
+            if (e.addend) start_from_addend<MODE>(sums, ups, scales);
             gather(sums, token * PITCH + row, end - token);
             if (MODE == GATE) gather(ups, token * PITCH + BLOCK_N / 2 + row, end - token);
 #pragma unroll

@@ -15,6 +15,9 @@
 // code about once, from a cold instruction cache, so the loops over steps are not unrolled.
 //
 // With INVARIANT, a token's result has the same bits in every tiling (segments.cuh), for any number of tokens.
+//
+// The kernels that compute an addend come just before this one, and only the epilogue needs them. So they
+// count in `progress` when x is ready, and the product runs beside them.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/segments.cuh"
@@ -24,8 +27,10 @@ struct GemmArgs {
     TmaDescriptor weights;
     TmaDescriptor inputs;
     const TokenTile* token_tiles;  // null without experts
+    const int* progress;           // null without an addend
     Fp8Scales scales;
     Epilogue epilogue;
+    int awaited_progress;
     int stages;
     int splits;
     int sharers;      // a power of two
@@ -81,6 +86,12 @@ INLINE bool starts_next_late(const GemmArgs& args, const Place& place) {
     return WEIGHT_BITS < 16 && BLOCK_M > 16 && place.steps > 2 * args.stages;
 }
 
+// Run by one thread. The copy engine reads x from L2, where it lies before `progress` changes.
+INLINE void wait_for_x(const GemmArgs& args) {
+    if (!args.progress) return wait_for_inputs();
+    while (*static_cast<const volatile int*>(args.progress) < args.awaited_progress) __nanosleep(40);
+}
+
 // Run by one thread.
 INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
     const bool only_reader = args.token_tiles ? BLOCK_M < 64 : gridDim.z == 1;
@@ -112,7 +123,7 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
     if (WEIGHT_BITS == 16 && BLOCK_M <= 128 && head_start < place.steps && gridDim.z == 1 &&
         gridDim.x * gridDim.y <= L2_AHEAD_BYTES / WEIGHT_BYTES)
         prefetch_box(args.weights, row, part, line_of((head_start + place.steps) / 2));
-    wait_for_inputs();
+    wait_for_x(args);
 #pragma unroll 1
     for (int step = 0; step < head_start; ++step) copy_inputs(step, step);
 
@@ -305,8 +316,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
         __syncwarp();
     }
     const float damping = warp == MATH_WARPS + 1 ? find_damping(args.epilogue) : 1;
-    wait_for_inputs();
-    if (EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
+    if (!args.progress || warp >= MATH_WARPS) wait_for_inputs();  // the others meet these before the epilogue
+    if (EARLY_EPILOGUE && !args.progress) finisher.fetch_residuals(finisher.token);
     if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, damping, scales);
     if (warp < MATH_WARPS) {
         float sums[BLOCK_M / 2] = {};
@@ -316,10 +327,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
     } else {
         wait_at(1, THREADS);  // so that every warp meets the same barriers, which racecheck can follow
     }
-    if (!EARLY_EPILOGUE) {
-        finisher.fetch_constants(place.rows.first_part);
-        finisher.fetch_residuals(finisher.token);
-    }
+    if (!EARLY_EPILOGUE) finisher.fetch_constants(place.rows.first_part);
+    if (!EARLY_EPILOGUE || args.progress) finisher.fetch_residuals(finisher.token);
 
     if (args.splits == 1) {
         __syncthreads();

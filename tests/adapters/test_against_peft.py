@@ -21,7 +21,7 @@ from tmcy import pipeline
 from tmcy.checkpoint import CheckpointError
 
 FAMILIES = [name for name in CONFIGS if "," not in name and name not in ("phi-3.5", "mistral3")]
-UNADAPTABLE = ("lm_head", "kv_b_proj", ".gate", "router", "router.proj", "shared_expert_gate")
+UNADAPTABLE = ("lm_head", ".gate", "router", "router.proj", "shared_expert_gate")
 
 
 def projections(model):

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.kernels.paged import NanCache, plan_steps
+from tmcy.backend.latent_attention import LatentParams, LatentShape
 from tmcy.backend.layouts import PADDING, ROW
 from tmcy.backend.lora import RANK_UNIT, WINDOW_ROWS, LoraMatrices, LoraShapes
 from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Norm, Store
+from tmcy.backend.pooling import PoolRun
 
 pytestmark = pytest.mark.gpu
 
@@ -55,10 +58,10 @@ def open_lora(side, adapters, shapes):
     return lora, handles
 
 
-def begin_step(side, lora, counts):
+def begin_step(side, lora, counts, padding=None):
     """The rows, one of padding and an empty one. Returns the number of tokens."""
     rows = np.zeros(len(counts) + 2, ROW)
-    rows["slot"][:-1], rows["count"][:-1] = [*range(len(counts)), PADDING], [*counts, len(counts) // 2 % 5]
+    rows["slot"][:-1], rows["count"][:-1] = [*range(len(counts)), PADDING], [*counts, padding or len(counts) // 2 % 5]
     rows["token"][:-1] = np.cumsum([0, *counts])
     lora.group_tokens(side.put(rows.view(np.int32).reshape(len(rows), -1)))
     side.get(lora.slot_adapters)  # like `embed`, it waits for all earlier work
@@ -113,18 +116,51 @@ def test_addends_pass_through_residual_norm_and_gate(rig, scale, post_norm):
         rig.assert_close(got[1], want[1], slack=32)
 
 
-@pytest.mark.parametrize(("count", "hidden", "width"), [(1, 64, 64), (37, 576, 101), (256, 2112, 2112)])
-def test_pooling_and_scoring(rig, count, hidden, width):
-    states, head = rig.normal(2 * count, hidden), linear(rig, 5, width)
+@pytest.mark.parametrize(("heads", "key_dim", "value_dim"), [(5, 192, 256), (40, 64, 64)])
+def test_latent_attention_with_a_changed_up_projection(rig, heads, key_dim, value_dim):
+    shape, counts = LatentShape(rig.dtype, heads, 512, 64, key_dim, value_dim), [17, 1, 70, 3, 16, 40, 2]
+    outputs, tokens = heads * (key_dim + value_dim), sum(counts)
+    (plan,), blocks = plan_steps(rig, [[count] for count in counts], splits=1, query_tokens=1)
+    up = rig.normal(outputs, 512, std=512**-0.5)
+    params = LatentParams(0.5 * (key_dim + 64) ** -0.5, rig.normal(512, mean=1, std=0.2), 1e-6, up)
+    adapters = [{0: matrices(rig, outputs, 512, ranks, ranks)} for ranks in (16, 256)] + [{}]
+    queries, latents = rig.normal(tokens + 1, heads * (key_dim + 64)), rig.normal(tokens + 1, shape.cell_dim)
 
     def run(side):
-        ops, x, w = side.device.pooling_ops(side.model_dtype), side.put(states), side.put(head)
-        mean, unit, scores, clipped = (side.nans(size, dtype=np.float32) for size in (width, width, 5, 5))
-        for out in mean, unit:
-            ops.pool(x[:count], 0.5 / count, add=False, normalize=False, out=out)
-            ops.pool(x[count:], 0.5 / count, add=True, normalize=out is unit, out=out)
-        ops.score(mean, w, relu=False, out=scores)
-        ops.score(mean, w, relu=True, out=clipped)
-        return np.concatenate([side.get(array) for array in (mean, unit, scores, clipped)])
+        ops, cache = side.device.attention_ops(shape, side.arena, max_rows=64), NanCache(side, shape, blocks)
+        lora, _handles = open_lora(side, adapters, [(outputs, 512)])
+        begin_step(side, lora, counts, padding=1)
+        scratch, out = (side.nans(tokens + 1, heads * width) for width in (shape.cell_dim, value_dim))
+        rotary = side.put_exact(np.tile(np.float32([0.6, 0.8]), (tokens + 1, 32, 1)))
+        inputs = side.put(queries), side.put(latents), side.put(params), rotary, cache.blocks, side.put(plan)
+        ops.attend(*inputs, scratch=scratch, out=out, addend=lora.addend(0))
+        return side.get(out)[:-1]
 
-    np.testing.assert_allclose(*rig.both(run), rtol=1e-5, atol=1e-5, equal_nan=False)
+    rig.assert_close(*rig.both(run), slack=12)
+
+
+@pytest.mark.parametrize(("hidden", "width", "centred"), [(64, 64, False), (576, 101, True), (2112, 2112, False)])
+def test_pooling_and_scoring(rig, hidden, width, centred):
+    """Forty sequences: some of one token, some cut in two, the last of them whole and cut, and one that overflowed."""
+    stream, head = rig.normal(700, hidden, std=5), linear(rig, 5, width)
+    norm, stream[699, -1] = Norm(rig.normal(hidden, mean=1, std=0.2), 1e-5, centred), np.nan
+    spans = [(7 * i, 1 + i % 3 * i, i % 3 * i // 2) for i in range(37)] + [(40, 600, 0), (40, 600, 333), (699, 1, 0)]
+
+    def run(side):
+        ops, x, gamma, w = side.device.pooling_ops(side.model_dtype), *map(side.put, (stream, norm, head))
+        means, scores = side.nans(len(spans), width, dtype=np.float32), side.nans(2, 5, dtype=np.float32)
+        overflowed, early, late = side.put(np.zeros(len(spans), np.int32)), [], []
+        for slot, (first, total, cut) in enumerate(spans):
+            early += [PoolRun(slot, first, cut, 0, total, slot < 20, means[slot])] * bool(cut)
+            late.append(PoolRun(slot, first + cut, total - cut, cut, total, slot < 20, means[slot]))
+        for runs in early, late:
+            ops.pool(x, gamma, runs, overflowed=overflowed)
+        for relu in False, True:
+            ops.score(means[37], w, relu=relu, out=scores[int(relu)])
+        return side.get(means)[:-1], side.get(scores), side.get(overflowed)
+
+    (means, scores, overflowed), (expected_means, expected_scores, _) = rig.both(run)
+    np.testing.assert_allclose(means, expected_means, rtol=1e-5, atol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(scores, expected_scores, rtol=1e-5, atol=1e-5, equal_nan=False)
+    np.testing.assert_array_equal(means[-1], means[-2])
+    np.testing.assert_array_equal(overflowed, np.arange(len(spans)) == 39)

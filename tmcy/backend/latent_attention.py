@@ -9,6 +9,7 @@ import numpy as np
 
 from tmcy.backend.attention import PagedOps
 from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.model_ops import Addend
 from tmcy.backend.quantized import Quantized
 
 
@@ -68,6 +69,7 @@ class LatentOps(PagedOps, Protocol):
         *,
         scratch: Array,
         out: Array,
+        addend: Addend = None,
     ) -> None:
         """The latent's norm, RoPE, cache write and causal attention. The cache is as for `AttentionOps.attend`.
 
@@ -76,4 +78,5 @@ class LatentOps(PagedOps, Protocol):
             latents: [tokens, cell_dim], each a latent and then the key to rotate.
             scratch: [tokens, heads × cell_dim].
             out: [tokens, heads × value_dim].
+            addend: LoRA's change to `params.up`.
         """

@@ -67,4 +67,4 @@ class LoraOps(Protocol):
         """From a step's `Row` records, find each token's adapter. `ModelOps.embed` must come next."""
 
     def addend(self, site: int) -> Addend:
-        """For `ModelOps.project`, on the tokens that were grouped last."""
+        """For `ModelOps.project` or `LatentOps.attend`, on the tokens that were grouped last."""

@@ -59,6 +59,14 @@ class Queues:
     fresh: bool
 
 
+class PendingAddend(NamedTuple):
+    """The kernels just before a GEMM write `values`. They raise `progress` to `number` once its x is ready."""
+
+    values: Array
+    progress: Array
+    number: int
+
+
 class GemmPlan(NamedTuple):
     tiling: Tiling
     variant: Variant
@@ -120,7 +128,7 @@ class Gemm:
         *,
         activation: Activation = Activation.SILU,
         scale: float = 1.0,
-        addend: Array | None = None,
+        addend: PendingAddend | None = None,
         ends: SplitNorm | None = None,
         begins: SplitNorm | None = None,
         queues: Queues | None = None,
@@ -144,7 +152,7 @@ class Gemm:
             "token_tiles": queues and queues.tiles,
             "out": out,
             "bias": linear.bias,
-            "addend": addend,
+            "addend": addend and addend.values,
             "squares": ends and ends.squares,
             "next_gamma": begins and begins.norm.weight,
             "next_input": begins and begins.scaled,
@@ -154,7 +162,7 @@ class Gemm:
             "outputs": height // halves,
             "depth": depth,
             "out_stride": out.shape[1],
-            "addend_stride": 0 if addend is None else addend.shape[1],
+            "addend_stride": addend.values.shape[1] if addend else 0,
             "square_count": ends.count if ends else 0,
             "square_stride": split_norm.squares.shape[1] if split_norm else 0,
             "next_eps": begins.norm.eps if begins else 0.0,
@@ -177,6 +185,8 @@ class Gemm:
             stages=tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
+            progress=addend and addend.progress,
+            awaited_progress=addend.number if addend else 0,
             await_tiles=bool(queues and queues.fresh),
             **fields,
         )

@@ -129,9 +129,9 @@ class GemmDispatch:
 
     def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None) -> Operand:
         ends = x.partial if isinstance(x, Normed) and isinstance(x.partial, SplitNorm) else None
-        rows = ends.scaled if ends else self._evaluate(x)
-        added = addend.write(rows, linear.weight.shape[0], ends=ends) if addend else None
-        rows = self._arrange(rows, linear)
+        inputs = ends.scaled if ends else self._evaluate(x)
+        rows = self._arrange(inputs, linear)
+        added = addend.write(inputs, linear.weight.shape[0], ends=ends) if addend else None
         if isinstance(epilogue, Store):
             mode = Mode.STORE if epilogue.out.dtype == self._dtype else Mode.STORE_FLOAT
             self.gemm(mode, rows, linear, epilogue.out, addend=added, ends=ends)

@@ -11,6 +11,7 @@ from tmcy.backend.gpu import quantized
 from tmcy.backend.gpu.attention import CudaPagedOps
 from tmcy.backend.gpu.attention_tiling import ROTARY
 from tmcy.backend.gpu.latent_tiling import PRODUCT_COLUMNS, ProductTiling, block_bytes, latent_tiling
+from tmcy.backend.gpu.lora import LoraAddend
 from tmcy.backend.interface import Arena
 from tmcy.backend.latent_attention import LatentParams, LatentShape
 from tmcy.backend.layouts import PREFILL_TILE, Array, SplitPolicy, StepPlan
@@ -49,6 +50,7 @@ class CudaLatentOps(CudaPagedOps):
         *,
         scratch: Array,
         out: Array,
+        addend: LoraAddend | None = None,
     ) -> None:
         shape, tiling, kernel = self._shape, self._tiling, self._launcher.kernel
         common = {**self._cache_fields(cache, plan), "absorbed": scratch, "heads": shape.heads}
@@ -78,6 +80,8 @@ class CudaLatentOps(CudaPagedOps):
                 **work,
             )
         self._multiply(tiling.absorb, queries, up, scratch, shape.latent_dim)
+        if addend:
+            addend.add_by_head(queries, shape, to_latents=True, out=scratch)
         softmax = {"partials": self._partials, "item_rows": self._partials.shape[1]}
         softmax["scale"] = params.scale * math.log2(math.e)
         for work, items, tokens in lists:
@@ -87,6 +91,8 @@ class CudaLatentOps(CudaPagedOps):
                 grid = tokens * shape.heads, items
                 kernel(tiling.attend, "merge_latents")(grid, shape.latent_dim // 4, **work, **softmax)
         self._multiply(tiling.emit, scratch, up[shape.key_dim :], out, shape.value_dim)
+        if addend:
+            addend.add_by_head(scratch, shape, to_latents=False, out=out)
 
     def _multiply(self, tiling: ProductTiling, x: Array, weights: Array, out: Array, outputs: int) -> None:
         shape = self._shape

@@ -8,6 +8,7 @@ from tmcy.backend.latent_attention import LatentParams, LatentShape
 from tmcy.backend.layouts import BLOCK_TOKENS, Array, StepPlan
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.reference.attention import ReferencePagedOps, rotate
+from tmcy.backend.reference.lora import LoraAddend
 from tmcy.backend.reference.streams import HostDriver, queued
 
 
@@ -32,6 +33,7 @@ class ReferenceLatentOps(ReferencePagedOps):
         *,
         scratch: Array,
         out: Array,
+        addend: LoraAddend | None = None,
     ) -> None:
         shape = self._shape
         plain, turning = np.split(queries.reshape(len(queries), shape.heads, -1), [shape.key_dim], axis=-1)
@@ -46,7 +48,10 @@ class ReferenceLatentOps(ReferencePagedOps):
         for run in self._write_and_list(plan, cells, new_cells):
             context = np.arange(run.positions[-1] + 1)
             cached, rotated_keys = np.split(run.read(cells, context), [shape.latent_dim], axis=-1)
-            expanded = (cached @ up.T).reshape(len(context), shape.heads, -1).swapaxes(0, 1)
+            expanded = cached @ up.T
+            if addend:
+                addend(cached, expanded, like=run.rows)
+            expanded = expanded.reshape(len(context), shape.heads, -1).swapaxes(0, 1)
             keys, values = np.split(expanded, [shape.key_dim], axis=-1)  # each [heads, context, width]
             scores = plain[run.rows].swapaxes(0, 1) @ keys.swapaxes(1, 2)
             scores += turned[run.rows].swapaxes(0, 1) @ rotated_keys.T

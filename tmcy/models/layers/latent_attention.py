@@ -11,6 +11,7 @@ from tmcy.backend.model_ops import Epilogue, Linear, Norm, Normed, Operand, Stor
 from tmcy.checkpoint.fields import CheckpointError
 from tmcy.checkpoint.formats import Grouped
 from tmcy.checkpoint.tensors import Part, Share
+from tmcy.models.lora.adapted_ops import addend_of
 from tmcy.models.rope import RopeConfig
 from tmcy.models.step import Scratch, Step
 from tmcy.models.weights.builder import WeightBuilder
@@ -61,15 +62,15 @@ class LatentAttention:
             part = Part(f"{parent}.{name}", (outputs, hidden), Share.whole(outputs), weights.hidden)
             return weights.linear([part], bias=self.bias)
 
-        def by_head(name: str, size: int, inputs: int, adaptable: bool = True) -> Linear:
+        def by_head(name: str, size: int, inputs: int) -> Linear:
             part = Part(f"{parent}.{name}", (self.heads * size, inputs), own.times(size), Share.whole(inputs))
-            return weights.linear([part], adaptable=adaptable)
+            return weights.linear([part])
 
         def norm_weight(name: str, size: int) -> Array:
             return weights.vector(f"{parent}.{name}.weight", size, mean=1.0)
 
         rank, values = self.query_rank, own.times(self.value_dim)
-        up = by_head("kv_b_proj", self.key_dim + self.value_dim, self.latent_dim, adaptable=False).weight
+        up = by_head("kv_b_proj", self.key_dim + self.value_dim, self.latent_dim)
         output = Part(f"{parent}.o_proj", (hidden, self.heads * self.value_dim), weights.hidden, values)
         return LatentAttentionBlock(
             query_latent=(whole("q_a_proj", rank), Norm(norm_weight("q_a_layernorm", rank), self.eps))
@@ -77,7 +78,8 @@ class LatentAttention:
             else None,
             query=by_head("q_b_proj" if rank else "q_proj", self.head_dim, rank or hidden),
             latent=whole("kv_a_proj_with_mqa", shape.cell_dim),
-            params=LatentParams(self.scale, norm_weight("kv_a_layernorm", self.latent_dim), self.eps, up),
+            params=LatentParams(self.scale, norm_weight("kv_a_layernorm", self.latent_dim), self.eps, up.weight),
+            up=up,
             output=weights.linear([output], bias=self.bias, summed=True),
             ops=weights.attention_ops(shape),
             rope=weights.rope(self.rope, shape),
@@ -98,6 +100,7 @@ class LatentAttentionBlock:
     query: Linear
     latent: Linear
     params: LatentParams
+    up: Linear
     output: Linear
     ops: int
     rope: int
@@ -117,7 +120,8 @@ class LatentAttentionBlock:
             x = Normed(project(x, linear, Store(step.buffers[self.query_latents])), norm)
         queries = project(x, self.query, Store(step.buffers[self.queries]))
         rotary, plan = step.rotary[self.rope], step.plans[cache.group]
+        scratch, addend = step.buffers[self.absorbed], addend_of(self.up, step.ops)
         attention.attend(
-            queries, latents, self.params, rotary, cache.blocks, plan, scratch=step.buffers[self.absorbed], out=context
+            queries, latents, self.params, rotary, cache.blocks, plan, scratch=scratch, out=context, addend=addend
         )
         return step.summed(project, context, self.output, epilogue=epilogue)

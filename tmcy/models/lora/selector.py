@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from tmcy.backend.interface import Device
-from tmcy.backend.lora import LoraOps
-from tmcy.backend.model_ops import Epilogue, Linear, ModelOps, Operand
+from tmcy.backend.model_ops import ModelOps
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.keys import COPY, NEW_REQUESTS, ROWS
 from tmcy.core.tensor_map import Key, TensorMap
+from tmcy.models.lora.adapted_ops import AdaptedOps
 from tmcy.models.lora.store import AdapterStore
 
 HAS_ADAPTERS = Key[bool]("has_adapters")
@@ -40,17 +40,4 @@ class AdapterSelector:
             env[MODEL_OPS] = self._ops
             if lora and env[HAS_ADAPTERS]:
                 lora.group_tokens(env[ROWS])
-                env[MODEL_OPS] = cast(ModelOps, _AdaptedOps(self._ops, lora))
-
-
-class _AdaptedOps:
-    """`ModelOps` whose adaptable projections take LoRA's addend."""
-
-    def __init__(self, ops: ModelOps, lora: LoraOps) -> None:
-        self._ops, self._lora = ops, lora
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def project(self, x: Operand, linear: Linear, epilogue: Epilogue) -> Operand:
-        return self._ops.project(x, linear, epilogue, None if linear.site is None else self._lora.addend(linear.site))
+                env[MODEL_OPS] = cast(ModelOps, AdaptedOps(self._ops, lora))

@@ -134,7 +134,7 @@ class WeightBuilder:
 
         Args:
             summed: the ranks' results are added up, so only the first holds the bias.
-            adaptable: LoRA adapters may change it. That takes effect only through `ModelOps.project`.
+            adaptable: LoRA adapters may change it. That takes effect through `ModelOps.project` or `addend_of`.
             activation: that of its `Gate` epilogue, if it has one.
         """
         weight, shape = self._matrix(parts, quantize)
