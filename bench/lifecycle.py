@@ -20,15 +20,15 @@ def measure(model: Model, cycles: int = 20) -> dict[str, Any]:
     """The first sleep also pins its host copy, so it is reported apart."""
     engine = TurboMind(model.directory, model.settings)
     device = engine.device
-    before = _free_bytes(device)
+    before = free_bytes(device)
     with engine:
         for step in (engine.create_weights, engine.process_weights, engine.create_engine):
             step(0)
-        first, awake = _logits(engine), _free_bytes(device)
+        first, awake = _logits(engine), free_bytes(device)
         sleeps, wakes, identical = [], [], 0
         for _ in range(cycles):
             sleeps.append(_seconds(lambda: engine.sleep(0, 1)))
-            asleep = _free_bytes(device)
+            asleep = free_bytes(device)
             wakes.append(_seconds(lambda: engine.wake_up(0, ["default"])))
             identical += _logits(engine) == first
         return {
@@ -66,7 +66,7 @@ def _logits(engine: TurboMind) -> bytes:
         return engine.device.to_host(output.tensors["logits"]).tobytes()
 
 
-def _free_bytes(device: Device) -> int:
+def free_bytes(device: Device) -> int:
     with device.activate():
         return device.free_bytes()
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from bench import adapters, chart, drafting, features, host, perplexity, run, suite
+from bench import adapters, chart, drafting, features, host, long_prompt, perplexity, run, suite
 from bench.checkpoints import write_weights
 from bench.roofline import roofline
 from bench.tokenizer import write_tokenizer
 from tests.support.checkpoints import tiny_config
+from tests.support.families import CONFIGS
 from tests.support.oracle import log_softmax
 from tests.support.quantized import awq, block_fp8
 from tests.support.serving import generate
@@ -92,6 +93,12 @@ def test_adapters_and_embeddings_are_measured(options, tmp_path):
     assert measured["embed"]["tokens_per_second"] > 0
 
 
+def test_a_long_prompt_is_measured(options, tmp_path):
+    long_prompt.main([*options, "tiny", "--tokens=900"])
+    measured = figures(tmp_path / "long-prompt-tiny.json")
+    assert measured["tokens"] == 900 and measured["stated_gib"] > 0
+
+
 def test_the_host_is_measured(options, tmp_path):
     host.main([*options, "--runs=1", "--model=tiny", "--only", "step", "stream", "spin", "start"])
     measured = figures(tmp_path / "host-tiny.json")
@@ -160,6 +167,8 @@ def test_forced_acceptance_gives_three_tokens_a_step(options, tmp_path, monkeypa
     head |= {"architectures": [method], "block_size": 16, "mask_token_id": 0, "markov_rank": 8 * (method == "dspark")}
     (tmp_path / "head.json").write_text(json.dumps(head))
     monkeypatch.setitem(suite.SHAPES, f"tiny-{method}", tmp_path / "head.json")
+    if method == "mtp":
+        suite.SHAPES["tiny"].write_text(json.dumps(CONFIGS["qwen3.5"]))
     with (
         suite.prepared(f"tiny+{method}", suite.argument_parser("").parse_args(options)) as model,
         model.open() as engine,

@@ -18,6 +18,7 @@ from tmcy.cli import check_env, requirements
         (["generate", "MODEL", "hi", "--temprature", "1"], "unrecognized arguments"),
         (["generate", "MODEL", "hi", "--top-p", "2"], "top_p must be between 0 and 1"),
         (["generate", "MODEL", "hi", "--cp", "2"], "cp=2 is not implemented"),
+        (["generate", "MODEL", "hi", "--deterministic", "--tp", "2"], "deterministic=True does not cover tensor"),
         (["generate", "MODEL", "hi", "--regex", "(ab"], "unclosed group"),
         (["generate", "MODEL", "🦜" * 100], "session_len is 256"),
         (["generate", "MODEL", "hi", "-n", "2"], "go with --input"),

@@ -116,7 +116,7 @@ def test_output_rows_are_those_of_the_kept_tokens(tiny_chat, near_copy, device, 
 
 @pytest.mark.parametrize(("tp", "late"), [(1, False), (1, True), (2, False)])
 def test_a_grammar_keeps_the_drafts_that_it_allows(tiny_chat, device, monkeypatch, tp, late):
-    """Lookup drafts what the prompt has. The grammar takes its first part, forbids its second, and ends in its third."""
+    """Lookup drafts the prompt. The grammar takes its first part, forbids its second, and ends in its third."""
     tokenizer, calls = Tokenizer(str(tiny_chat.path)), itertools.count()
     prompt, pattern = tokenizer.encode("q1z2j3k4x5q6z7; 98765; j8k9x0q1z2j3"), "q1z2j3k4x5q6z7; [a-z]{3}; j8k9x0q"
     options = {"response_format": {"type": "regex", "regex": pattern}, "logprobs": 0, "output_logits": "generation"}

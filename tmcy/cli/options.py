@@ -91,6 +91,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--speculative-dflash-block-size", type=int, metavar="N", help="the same plus one, for DFlash")
     group.add_argument("--speculative-config", metavar="JSON", help="SpeculativeConfig's fields; flags override it")
     group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
+    group.add_argument("--deterministic", action="store_true", default=None, help="the same logits in any batch")
     group.add_argument("--async", dest="async_", type=int, metavar="0|1", help="0 waits for each step before the next")
     group.add_argument("--disable-metrics", dest="enable_metrics", action="store_false", default=None)
     group.add_argument("--enable-metrics", action="store_true", default=None, help=argparse.SUPPRESS)
@@ -187,6 +188,7 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
         *_UNLISTED_ENGINE_FLAGS,
         "devices",
         "enable_prefix_caching",
+        "deterministic",
         "async_",
         "enable_metrics",
     )

@@ -79,7 +79,7 @@ cdef struct Sequence:
     int recompute_past  # on growing past this length it starts again, as `later_variant`; INT_MAX for never
     int64_t later_variant
     int64_t priority
-    int64_t due  # its place among the prompts of its priority, on the scheduler's count of prefilled tokens; -1 at first
+    int64_t due  # its place among prompts of its priority, on the scheduler's count of prefilled tokens; -1 at first
     bint interrupts  # it arrived while others were streaming
     bint waited_for_twin
     int pending  # the most tokens that the steps in flight can add

@@ -23,7 +23,7 @@ PREPARE_TOKENS = 4  # to a thread block
 MIN_SAVED_BYTES = 64 << 20  # of a layer's cache. For less, L2 serves shared prefixes as fast as another kernel would
 
 
-def _place_fields(places: HeadPlaces) -> dict[str, Any]:
+def place_fields(places: HeadPlaces) -> dict[str, Any]:
     return {name: place or 0 for name, place in places._asdict().items()}
 
 
@@ -67,7 +67,7 @@ class CudaAttentionOps(CudaPagedOps):
     ) -> None:
         tiling.check_shape(shape, max_query_tokens)
         self._shape, self._stored_dim = shape, tiling.stored_dim(shape)
-        self._heads = _place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
+        self._heads = place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
 
         self._decode_one, self._decode_several = (
             tiling.decode_tiling(
@@ -118,7 +118,7 @@ class CudaAttentionOps(CudaPagedOps):
     def write_cache(
         self, kv: Array, attention: AttentionParams, rotary: Array | None, cache: Array, plan: StepPlan
     ) -> None:
-        layer = self._layer(kv, attention, rotary, cache, plan, None) | _place_fields(self._shape.kv_places)
+        layer = self._layer(kv, attention, rotary, cache, plan, None) | place_fields(self._shape.kv_places)
         if len(plan.prefill_work):
             self._write("prepare_prefill", layer, plan.prefill_work, PREFILL_TILE)
         if len(plan.decode_work):

@@ -68,7 +68,7 @@ class ReferenceDevice:
     def stream(self) -> Handle:
         return self.driver.register(Stream(deferred=self.strict))
 
-    def current_stream(self) -> Handle:
+    def current_stream(self) -> Stream:
         return self.driver.current_stream
 
     def event(self) -> Handle:

@@ -133,7 +133,9 @@ cdef class RecurrentGroup(CacheGroup):
 
     cdef bint keeps(self, const Sequence* sequence, int entry, int end) noexcept nogil:
         cdef int earliest_end = end - (MAX_DRAFTS + 1)  # `end` includes the positions that a drafter writes ahead
-        return (entry + 1) * BLOCK_TOKENS >= earliest_end or entry == prompt_snapshot(sequence) or entry == sequence.matched - 1
+        if (entry + 1) * BLOCK_TOKENS >= earliest_end:
+            return True
+        return entry == prompt_snapshot(sequence) or entry == sequence.matched - 1
 
     cdef void share(self, Sequence* sequence, int full) noexcept nogil:
         cdef int entry, block

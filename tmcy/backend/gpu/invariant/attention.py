@@ -8,7 +8,7 @@ import numpy as np
 
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.gpu import attention_tiling
-from tmcy.backend.gpu.attention import CudaAttentionOps, CudaPagedOps, _place_fields
+from tmcy.backend.gpu.attention import CudaAttentionOps, CudaPagedOps, place_fields
 from tmcy.backend.gpu.attention_tiling import MMA_ROWS, ROTARY
 from tmcy.backend.gpu.invariant.attention_tiling import DECODE_THREADS, SHORTEST_SEGMENT, invariant_tiling
 from tmcy.backend.gpu.launcher import Launcher
@@ -27,7 +27,7 @@ class InvariantAttentionOps(CudaAttentionOps):
     ) -> None:
         attention_tiling.check_shape(shape, max_query_tokens)
         self._shape, self._stored_dim = shape, attention_tiling.stored_dim(shape)
-        self._heads = _place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
+        self._heads = place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
         self._tiling = tiling = invariant_tiling(shape, launcher.target)
         self._prepare, self._prefill = tiling.prepare, tiling.prefill
         self._norms = attention_tiling.projection_norms(shape)
