@@ -1,27 +1,22 @@
 """What drafters gain on real weights: tokens a step, and time, for three kinds of task.
 
 python -m bench.drafting [--model MODEL] [--draft-model MODEL] [--only ngram draft_model]
-python -m bench.drafting --count --device cpu   # tokens a step alone, in one batch and with the most drafts
-python -m bench.drafting --model smollm2-360m --only ngram --replay bench/results/drafting-SmolLM2-360M-Instruct.json
 
-Each prompt is answered alone and greedily. Only the time from the first token on is counted. `--replay` times lookup
-without the weights: a shape is made to give the answers that `--count` has saved, and lookup sees only those tokens.
+Each prompt is answered alone and greedily. Only the time from the first token on is counted.
 """
 
 from __future__ import annotations
 
 import inspect
-import json
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.forced_acceptance import force_tokens
 from bench.results import save
 from bench.suite import argument_parser, prepared
-from tmcy import GenerationConfig, RequestOutput, TurboMind
+from tmcy import GenerationConfig, TurboMind
 
 _CODE = inspect.getsource(textwrap.TextWrapper._munge_whitespace) + inspect.getsource(textwrap.indent)
 _LETTER = (
@@ -69,43 +64,21 @@ def chat_prompts(directory: Path) -> dict[str, list[list[int]]]:
     }
 
 
-def figures_of(outputs: Iterable[RequestOutput], *, timed: bool) -> dict[str, Any]:
+def measure(engine: TurboMind, prompts: list[list[int]], tokens: int) -> dict[str, Any]:
     later = accepted = microseconds = 0
-    for output in outputs:
+    for prompt in prompts:
+        output = engine.create_request().forward(prompt, GenerationConfig(max_new_tokens=tokens))
         output.wait()
         if output.error:
             raise RuntimeError(output.error)
         metrics = output.metrics
         later, accepted = later + len(output.token_ids) - 1, accepted + metrics.accepted_tokens
         microseconds += metrics.finish_time - metrics.first_token_time
-    figures = {"tokens": later, "tokens_per_step": round(later / (later - accepted), 2)}
-    return figures | ({"ms_per_token": round(microseconds / later / 1e3, 4)} if timed else {})
-
-
-def count(ask: Callable[[list[int]], RequestOutput], prompts: dict[str, list[list[int]]]) -> dict[str, Any]:
-    """The figures of each task, with the ids of its prompts and answers."""
-    outputs = {task: list(map(ask, prompts[task])) for task in prompts}
-    figures = {task: figures_of(outputs[task], timed=False) for task in prompts}
-    for task in prompts:
-        pairs = zip(prompts[task], outputs[task], strict=True)
-        figures[task]["ids"] = [json.dumps([prompt, output.token_ids]) for prompt, output in pairs]
-    return figures
-
-
-def answerer(engine: TurboMind, tokens: int) -> Callable[[list[int]], RequestOutput]:
-    return lambda prompt: engine.create_request().forward(prompt, GenerationConfig(max_new_tokens=tokens))
-
-
-def replayer(engine: TurboMind) -> Callable[[Any], RequestOutput]:
-    """Takes a prompt with its answer."""
-    set_script = force_tokens(engine)
-
-    def ask(pair: list[list[int]]) -> RequestOutput:
-        prompt, answer = pair
-        set_script(prompt + answer)
-        return engine.create_request().forward(prompt, GenerationConfig(max_new_tokens=len(answer), ignore_eos=True))
-
-    return ask
+    return {
+        "tokens": later,
+        "tokens_per_step": round(later / (later - accepted), 2),
+        "ms_per_token": round(microseconds / later / 1e3, 4),
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -114,31 +87,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=["ngram", "draft_model"], default=["ngram", "draft_model"])
     parser.add_argument("--tokens", type=int, default=256, help="the most in an answer")
-    parser.add_argument("--count", action="store_true", help="measure no time, and save the answers")
-    parser.add_argument("--replay", type=Path, metavar="FILE", help="the results of --count")
     arguments = parser.parse_args(argv)
-    if arguments.replay and (arguments.count or arguments.only != ["ngram"]):
-        parser.error("--replay needs --only ngram, and does not go with --count")
     drafters = {
-        "ngram": {"method": "ngram", "adaptive": not arguments.count},
+        "plain": None,
+        "ngram": {"method": "ngram"},
         "draft_model": {"method": "draft_model", "model": arguments.draft_model, "adaptive": False},
     }
     with prepared(arguments.model, arguments) as model:
-        if arguments.replay:
-            saved = json.loads(arguments.replay.read_text())["figures"]["ngram"]
-            prompts = {task: list(map(json.loads, saved[task]["ids"])) for task in saved}
-        else:
-            prompts = chat_prompts(model.directory)
-        for name in ["plain"] * (not arguments.count) + arguments.only:
-            with model.open(session_len=2048, speculative_config=drafters.get(name)) as engine:
-                ask = replayer(engine) if arguments.replay else answerer(engine, arguments.tokens)
-                if arguments.count:
-                    figures = count(ask, prompts)
-                else:
-                    for _ in range(arguments.runs or 2):  # the runs before the last capture the graphs
-                        figures = {task: figures_of(map(ask, prompts[task]), timed=True) for task in prompts}
+        prompts = chat_prompts(model.directory)
+        for name in ["plain", *arguments.only]:
+            with model.open(session_len=2048, speculative_config=drafters[name]) as engine:
+                for _ in range(arguments.runs or 2):  # the runs before the last capture the graphs
+                    figures = {task: measure(engine, prompts[task], arguments.tokens) for task in prompts}
                 for task, cell in figures.items():
-                    print(f"{name:12}{task:12}", {key: cell[key] for key in cell if key != "ids"}, flush=True)
+                    print(f"{name:12}{task:12}{cell}", flush=True)
                 save(arguments, f"drafting-{model.name}", engine.device.name, {name: figures})
 
 

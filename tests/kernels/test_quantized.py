@@ -94,7 +94,7 @@ def test_every_product_equals_that_of_the_dequantised_matrix(rig, case):
     norm = Norm(rig.normal(depth, mean=1, std=0.1), 1e-5)
 
     def run(side):
-        ops = side.model_ops((384, depth, format), hidden=384, max_tokens=len(x))
+        ops = side.model_ops((384, depth, format), (192, 192), hidden=384, max_tokens=len(x))
         weight = side.device.quantized(format, (384, depth), side.model_dtype, side.arena)
         side.device.pack(second(side), out=weight, first_row=256)
         side.device.pack(first(side), out=weight)
