@@ -86,8 +86,8 @@ def _load(content: bytes) -> Any:
     try:
         if len(content) < LARGE_BODY:
             return json.loads(text)
-        # Calling Python for each number is slower, but lets other threads take the GIL.
-        return json.loads(text, parse_int=_integer, parse_float=lambda digits: float(digits))
+        # Calling Python for each number and object is slower, but lets other threads take the GIL.
+        return json.loads(text, parse_int=_integer, parse_float=lambda it: float(it), object_hook=lambda it: it)
     except json.JSONDecodeError as error:
         raise ApiError(400, f"the request is not valid JSON: character {error.pos}: {error.msg}") from None
     except ValueError:
