@@ -59,7 +59,7 @@ def abort(comm):
 def freeze(comm):
     comm.barrier()
     if comm.rank == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)  # the launcher does not notice this, as it would not a cut cable
+        signal.raise_signal(signal.SIGSTOP)  # the launcher does not notice this, as it would not a cut cable
     with pytest.raises(CommError) as raised:
         comm.barrier(timeout=1)
     return str(raised.value)

@@ -46,7 +46,7 @@ def lose(engine: TurboMind, *, victim_is_dummy: bool, how: signal.Signals) -> di
     def agree_and_fall(endings: list) -> list:
         endings = agree(endings)
         if next(turns) == 20:
-            os.kill(os.getpid(), how)
+            signal.raise_signal(how)
         return endings
 
     if engine.is_dummy_node() == victim_is_dummy:
