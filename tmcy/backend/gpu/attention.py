@@ -67,7 +67,7 @@ class CudaAttentionOps(CudaPagedOps):
     ) -> None:
         tiling.check_shape(shape, max_query_tokens)
         self._shape, self._stored_dim = shape, tiling.stored_dim(shape)
-        self._heads = place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
+        self._heads: dict[str, Any] = place_fields(shape.places) | {"kv_heads": shape.kv_heads, "group": shape.group}
 
         self._decode_one, self._decode_several = (
             tiling.decode_tiling(
