@@ -48,15 +48,35 @@ INLINE float dot(const float4 (&a)[QUADS], const float4 (&b)[QUADS]) {
 // This thread's part of a row of DIM floats.
 INLINE float4& quad(float* row, int i) { return reinterpret_cast<float4*>(row)[i * TEAM + threadIdx.x % TEAM]; }
 
-// Takes the state through one token, and saves it to `after` unless that is null. The output replaces the value.
+INLINE void update(float4& s, float decay, float delta, float4 key) {
+    s = {updated(s.x, decay, delta, key.x), updated(s.y, decay, delta, key.y), updated(s.z, decay, delta, key.z),
+         updated(s.w, decay, delta, key.w)};
+}
+
+INLINE void catch_up(float4 (&rows)[ROWS][QUADS], DeferredUpdates& deferred, int count) {
+#pragma unroll 1
+    for (int n = 0; n < count; ++n)
+#pragma unroll
+        for (int i = 0; i < QUADS; ++i)
+#pragma unroll
+            for (int r = 0; r < ROWS; ++r)
+                update(rows[r][i], deferred.decays[n], deferred.deltas[n][r * TEAMS + threadIdx.x / TEAM],
+                       quad(deferred.keys[n], i));
+}
+
+// Takes the state through one token, whose output replaces its value. Unless `after` is null, it receives the state,
+// or if `deferred` is not 0, only this update, as the last of that many.
 template <bool OUTPUT>
-INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates gates, State* after) {
+INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates gates, State* after, int deferred) {
     float4 query[QUADS], key[QUADS];
     float values[ROWS];
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) query[i] = quad(vectors[QUERY], i), key[i] = quad(vectors[KEY], i);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) values[r] = vectors[VALUE][r * TEAMS + threadIdx.x / TEAM];
+    if (after && threadIdx.x < 2) after->deferred.counts[threadIdx.x] = deferred;
+    if (deferred && threadIdx.x < DIM) after->deferred.keys[deferred - 1][threadIdx.x] = vectors[KEY][threadIdx.x];
+    if (deferred && threadIdx.x == 0) after->deferred.decays[deferred - 1] = gates.decay;
     __syncwarp();
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
@@ -64,11 +84,10 @@ INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates g
         const float decay = gates.decay, delta = gates.beta * (values[r] - decay * dot(rows[r], key));
 #pragma unroll
         for (int i = 0; i < QUADS; ++i) {
-            float4& s = rows[r][i];
-            s = {decay * s.x + delta * key[i].x, decay * s.y + delta * key[i].y, decay * s.z + delta * key[i].z,
-                 decay * s.w + delta * key[i].w};
-            if (after) __stcs(&quad(after->memory[row], i), s);
+            update(rows[r][i], decay, delta, key[i]);
+            if (after && !deferred) __stcs(&quad(after->memory[row], i), rows[r][i]);
         }
+        if (deferred && threadIdx.x % TEAM == 0) after->deferred.deltas[deferred - 1][row] = delta;
         if (!OUTPUT) continue;
         const float o = dot(rows[r], query);
         if (threadIdx.x % TEAM == 0) vectors[VALUE][row] = o;
@@ -78,7 +97,7 @@ INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates g
 // One warp brings this head's state of a later sequence as far as L2.
 INLINE void prefetch_state(const Decode& args, int index, int least_count) {
 #if HOPPER
-    constexpr int PIECES = 16, PIECE_BYTES = sizeof(State) / PIECES;
+    constexpr int PIECES = 15, PIECE_BYTES = sizeof(State) / PIECES;
     static_assert(sizeof(State) % (16 * PIECES) == 0);
     if (index >= gridDim.y || lane_index() >= PIECES) return;
     const RecurrentWork sequence = args.layer.work[index];
@@ -95,6 +114,7 @@ INLINE void decode(const Decode& args) {
     __shared__ alignas(16) Half inputs[Z + 1][TAPS - 1 + TOKENS][DIM];  // the state's, and then the step's
     __shared__ alignas(16) float vectors[TOKENS][3][DIM];
     __shared__ Gates gates[TOKENS];
+    __shared__ DeferredUpdates earlier;
     constexpr int LEAST_COUNT = COMMIT ? 2 : 1;
     const Layer& layer = args.layer;
     const RecurrentWork sequence = layer.work[blockIdx.y];
@@ -119,6 +139,8 @@ INLINE void decode(const Decode& args) {
 #pragma unroll
     for (int i = 0; i < TAPS - 1; ++i)
         if (warp < Z) store(inputs[kind][i] + column, before ? load<4>(before->inputs[kind][i] + column) : Packed<4>{});
+    if (before && threadIdx.x < sizeof earlier / 16)
+        reinterpret_cast<uint4*>(&earlier)[threadIdx.x] = reinterpret_cast<uint4*>(&before->deferred)[threadIdx.x];
     take_turn();
 
     // The first token counts even if its sample has failed, as it does in a step without drafts.
@@ -163,7 +185,10 @@ INLINE void decode(const Decode& args) {
     }
     __syncthreads();
 
-    for (int t = 0; t < count; ++t) recur<!COMMIT>(rows, vectors[t], gates[t], state_after(t));
+    const int behind = before ? earlier.counts[0] : 0;
+    const bool defers = count == 1 && before && after_first == before && behind < MAX_DEFERRED;
+    catch_up(rows, earlier, behind);
+    for (int t = 0; t < count; ++t) recur<!COMMIT>(rows, vectors[t], gates[t], state_after(t), defers ? behind + 1 : 0);
     if (COMMIT) return;
     __syncthreads();
 

@@ -12,12 +12,27 @@ enum Kind { QUERY, KEY, VALUE };
 
 INLINE bool is_prefilling(const RecurrentWork& sequence) { return sequence.sample < 0; }
 
+// Writing a state costs as much as reading it. So up to MAX_DEFERRED decoding steps in a row write only their update,
+// Sᵀ ← decay Sᵀ + deltas keyᵀ, and whoever reads the state applies those first. That changes no bit.
+constexpr int MAX_DEFERRED = 3;
+
+struct alignas(16) DeferredUpdates {
+    float keys[MAX_DEFERRED][DIM], deltas[MAX_DEFERRED][DIM], decays[MAX_DEFERRED];
+    int counts[2];                   // equal; each block of scan.cu reads and clears its own
+    int padding[30 - MAX_DEFERRED];  // to whole lines
+};
+
+INLINE float updated(float memory, float decay, float delta, float key) { return fmaf(delta, key, decay * memory); }
+
 // One value head's state. Each keeps its own copy of its query's and key's inputs, so that no two blocks share
 // memory that one of them updates.
 struct State {
     float memory[DIM][DIM];         // Sᵀ: [value dimension][key dimension]
     Half inputs[3][TAPS - 1][DIM];  // the convolution's latest, by Kind, the oldest first
+    DeferredUpdates deferred;
 };
+
+static_assert(sizeof(State) == STATE_BYTES);
 
 // The convolution's weights for N adjacent channels.
 template <int N>

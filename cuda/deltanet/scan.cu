@@ -41,7 +41,8 @@ INLINE void fetch_tile(u8* tile, const Half* source, int stride, int count) {
 
 INLINE void fetch(const Prefill& args, Chunk chunk, Stage& stage) {
     if (chunk.count > 0) {
-        const int head = blockIdx.y, heads = args.layer.value_heads(), channels = (2 * args.layer.key_heads + heads) * DIM;
+        const int head = blockIdx.y, heads = args.layer.value_heads(),
+                  channels = (2 * args.layer.key_heads + heads) * DIM;
         const Half* values = args.convolved_at(chunk.token, VALUE, head) + blockIdx.x * BLOCK_ROWS;
         fetch_tile<2>(stage.keys, args.convolved_at(chunk.token, KEY, head), channels, chunk.count);
         fetch_tile<2>(stage.queries, args.convolved_at(chunk.token, QUERY, head), channels, chunk.count);
@@ -49,8 +50,8 @@ INLINE void fetch(const Prefill& args, Chunk chunk, Stage& stage) {
         fetch_tile<1>(stage.triangles, args.triangle_at(chunk.token, head), heads * CHUNK, chunk.count);
         const int i = threadIdx.x;
         if (i < CHUNK)
-            copy_chunk(shared_address(stage.factors + i), args.factors_at(chunk.token + (i < chunk.count ? i : 0), head),
-                       i < chunk.count ? 16 : 0);
+            copy_chunk(shared_address(stage.factors + i),
+                       args.factors_at(chunk.token + (i < chunk.count ? i : 0), head), i < chunk.count ? 16 : 0);
     }
     commit_copies();
 }
@@ -172,10 +173,23 @@ INLINE void write_outputs(float (&c)[CHUNK / 2], const u32 (&updates)[TOKEN_BLOC
     }
 }
 
-// Where accumulators e and e + 1 of Sᵀ lie.
+// Where accumulator e lies in Sᵀ.
+INLINE int state_row(int e) {
+    return blockIdx.x * BLOCK_ROWS + threadIdx.x / 32 * 16 + lane_index() / 4 + e / 2 % 2 * 8;
+}
+INLINE int state_column(int e) { return e / 4 * 8 + lane_index() % 4 * 2 + e % 2; }
+
 INLINE float2& state_pair(State* state, int e) {
-    const int row = blockIdx.x * BLOCK_ROWS + threadIdx.x / 32 * 16 + lane_index() / 4 + e / 2 % 2 * 8;
-    return *reinterpret_cast<float2*>(&state->memory[row][e / 4 * 8 + lane_index() % 4 * 2]);
+    return *reinterpret_cast<float2*>(&state->memory[state_row(e)][state_column(e)]);
+}
+
+INLINE void catch_up(float (&state)[DIM / 2], const DeferredUpdates& deferred) {
+#pragma unroll 1
+    for (int n = 0; n < deferred.counts[blockIdx.x]; ++n)
+#pragma unroll
+        for (int e = 0; e < DIM / 2; ++e)
+            state[e] = updated(state[e], deferred.decays[n], deferred.deltas[n][state_row(e)],
+                               deferred.keys[n][state_column(e)]);
 }
 
 // The convolution's inputs from before the step. In a head's first block, warps 0 to 2 hold those of a Kind each.
@@ -218,6 +232,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void deltanet_scan(const __grid
         const float2 pair = before ? state_pair(before, e) : float2{};
         state[e] = pair.x, state[e + 1] = pair.y;
     }
+    if (before) catch_up(state, before->deferred);
     wait_for_inputs();
     for (int index = 0; index < STAGES - 1; ++index) fetch(args, chunk_of(sequence, index), stages[index]);
 
@@ -260,6 +275,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void deltanet_scan(const __grid
         hold(decayed);
 
         if (!after) continue;
+        if (threadIdx.x == 0) after->deferred.counts[blockIdx.x] = 0;
         old_inputs.save(layer, sequence.token, chunk.token + chunk.count, after);
 #pragma unroll
         for (int e = 0; e < DIM / 2; e += 2) state_pair(after, e) = {state[e], state[e + 1]};

@@ -38,7 +38,11 @@ def plan_of(rows):
 
 
 def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, blocks=12):
-    """Heads range from one that hardly forgets to one that forgets at once. All spare memory holds NaN."""
+    """Heads range from one that hardly forgets to one that forgets at once. All spare memory holds NaN.
+
+    In the latter, a query that is nearly orthogonal to its key has nearly no output, which rounding the two to 16 bits
+    moves as far as any other. So an error is measured against at least a quarter of the head's usual output.
+    """
     shape = DeltaNetShape(rig.dtype, key_heads, group, 128, 128, 4, interleaved)
     heads, width = shape.value_heads, shape.projected_width
     conv = rig.normal(shape.channels, 1, 4, mean=key_mean, std=0.5)
@@ -71,10 +75,12 @@ def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, 
             results.append(side.get(out).reshape(-1, heads, 128))
         return results
 
-    for step, (got, want) in enumerate(zip(*rig.both(run), strict=True)):
+    gots, wants = rig.both(run)
+    least = np.median(np.linalg.norm(np.concatenate([want[:-SPARE_TOKENS] for want in wants]), axis=2), axis=0) / 4
+    for step, (got, want) in enumerate(zip(gots, wants, strict=True)):
         assert np.isnan(got[-SPARE_TOKENS:]).all()
         got, want = got[:-SPARE_TOKENS], want[:-SPARE_TOKENS]
-        errors = np.linalg.norm(got - want, axis=2) / np.linalg.norm(want, axis=2) / rig.eps  # [tokens, heads]
+        errors = np.linalg.norm(got - want, axis=2) / np.maximum(np.linalg.norm(want, axis=2), least) / rig.eps
         print(f"step {step}: roundings by head: mean {errors.mean(0).round(1)}, most {errors.max(0).round(1)}")
         assert (errors < 16).all(), f"step {step}, (token, head): {np.argwhere(~(errors < 16))[:12].tolist()}"
         assert (errors.mean(axis=0) < 3).all()
@@ -112,6 +118,19 @@ def test_a_state_takes_in_only_the_tokens_that_are_kept(rig, group, interleaved)
         [(67, 1, [5]), (65, 1, [6]), (4, 1, [2]), (72, 1, [7]), (64, 1, [0, 10]), (64, 3, [4, 11]), (64, 1, [3, 9])],
     ]
     check(rig, steps, key_heads=3, group=group, interleaved=interleaved)
+
+
+@pytest.mark.parametrize("decoded", [1, 2, 3, 4, 5])
+def test_every_reader_applies_the_updates_that_decoding_deferred(rig, decoded):
+    """A prompt and drafts continue in place. A token and a prompt start from a snapshot."""
+    starts = [9, 20, 64 - decoded]
+    steps = [
+        [(0, start, [block]) for block, start in enumerate(starts)],
+        *([(start + i, 1, [block]) for block, start in enumerate(starts)] for i in range(decoded)),
+        [(9 + decoded, 30, [0]), (20 + decoded, 4, [1], 2), (64, 1, [2, 3]), (64, 7, [2, 4])],
+        [(39 + decoded, 1, [0]), (22 + decoded, 1, [1]), (65, 1, [3]), (71, 1, [4])],
+    ]
+    check(rig, steps)
 
 
 def test_a_long_prompt_of_nearly_parallel_keys(rig):

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 DIM, TAPS = 128, 4
-HEAD_STATE_BYTES = DIM * DIM * 4 + 3 * (TAPS - 1) * DIM * 2
+DEFERRED_BYTES = 3 * 2 * DIM * 4 + 128
+HEAD_STATE_BYTES = DIM * DIM * 4 + 3 * (TAPS - 1) * DIM * 2 + DEFERRED_BYTES
 DECODE_BLOCKS_PER_SM = 2
 PREPARE_BYTES = 51 << 10
 STAGE_BYTES = 49 << 10
@@ -29,11 +30,14 @@ class Kernels(NamedTuple):
 
     @staticmethod
     def of(dtype: np.dtype, target: Target) -> Kernels:
-        bfloat16, stages = int(dtype != np.float16), 3 if target.hopper else 2
+        common, stages = (
+            {"BFLOAT16": int(dtype != np.float16), "STATE_BYTES": HEAD_STATE_BYTES},
+            3 if target.hopper else 2,
+        )
         return Kernels(
-            Variant.of("deltanet/decode.cu", BFLOAT16=bfloat16),
-            Variant.of("deltanet/prepare.cu", BFLOAT16=bfloat16, SHARED_BYTES=PREPARE_BYTES),
-            Variant.of("deltanet/scan.cu", BFLOAT16=bfloat16, STAGES=stages, SHARED_BYTES=stages * STAGE_BYTES + 1024),
+            Variant.of("deltanet/decode.cu", **common),
+            Variant.of("deltanet/prepare.cu", SHARED_BYTES=PREPARE_BYTES, **common),
+            Variant.of("deltanet/scan.cu", STAGES=stages, SHARED_BYTES=stages * STAGE_BYTES + 1024, **common),
         )
 
 
