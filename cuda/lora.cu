@@ -18,7 +18,7 @@ constexpr int WINDOW_ROWS = 64;
 constexpr int NO_TOKEN = -1;
 constexpr int MAX_SPLITS = 8;
 constexpr int WARPS = 4;            // in a block of `shrink` or `expand`
-constexpr int RESIDENT_BLOCKS = 5;  // of them on an SM, which bounds their registers
+constexpr int RESIDENT_BLOCKS = 5;  // of `shrink` on an SM, which bounds their registers
 
 // One projection of an adapter. An adapter is an array of these; `ranks` is 0 where it changes nothing.
 struct LoraMatrices {
@@ -271,10 +271,27 @@ INLINE void write_outputs(const ExpandArgs& args, int token, int output, const f
     fours[1] = {y[4], y[5], y[6], y[7]};
 }
 
+// Writes a lane's sums for its two tokens, and clears them.
+INLINE void write_window(const ExpandArgs& args, int low, int high, int window, float (&sums)[8][4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const int run = i / 2, is_high = i % 2;
+        float y[8];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+            float& sum = sums[run * 4 + j / 2][is_high * 2 + j % 2];
+            y[j] = sum, sum = 0;
+        }
+        write_outputs(args, is_high ? high : low, window * WINDOW_ROWS + run * 32 + lane_index() % 4 * 8, y);
+    }
+}
+
+constexpr int PIECES_IN_FLIGHT = 3;  // a piece is 16 ranks of a window
+
 // A warp takes one group and a run of windows of B. Its rows are dealt to the eight products so that a lane ends
 // with two runs of eight adjacent outputs, for each of two tokens. Tokens that no adapter changes here get zeros.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
-    expand(const __grid_constant__ ExpandArgs args) {
+// With more registers, a block would not fit on an SM beside one of `shrink` and one of the GEMM.
+extern "C" __global__ void __maxnreg__(152) expand(const __grid_constant__ ExpandArgs args) {
     const Projection& p = args.projection;
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, windows = ceil_div(args.outputs, WINDOW_ROWS);
     const int worker = blockIdx.x * WARPS + warp_index(), workers = gridDim.x * WARPS;
@@ -287,21 +304,30 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
         if (p.max_splits > 1)
             for (int line = first * m.width + lane_index(); line < end * m.width; line += 32)
                 prefetch_line(m.b + i64(line) * 64);
-        int start = m.width ? m.starts[first] : 0, loaded = -1;
-        const int splits = p.splits(m);
+        const int splits = p.splits(m), units = max(m.width / RANK_UNIT, 1);
+        int loaded = -1;
         u32 shrunk[4];
+        float sums[8][4] = {};
         if (!m.width) wait_for_inputs();
 
-        for (int window = first; window < end; ++window) {
-            const int next_start = m.width && window + 1 < end ? m.starts[window + 1] : 0;
-            const Half* b = m.b + i64(window * WINDOW_ROWS + quad / 2 * 8 + quad % 2) * m.width + in_quad * 4;
-            float sums[8][4] = {};
-            for (int k = 0; k < m.width; k += RANK_UNIT) {
-                Packed<4> w[8];
+        for (int done = first * units; done < end * units; done += PIECES_IN_FLIGHT) {
+            Packed<4> w[PIECES_IN_FLIGHT][8];
+            int ranks[PIECES_IN_FLIGHT];
 #pragma unroll
-                for (int i = 0; i < 8; ++i) w[i] = load<4>(b + (i / 4 * 32 + i % 4 * 2) * m.width + k);
-                if (loaded != start + k) {
-                    loaded = start + k;
+            for (int piece = 0; piece < PIECES_IN_FLIGHT; ++piece) {
+                const int window = (done + piece) / units, k = (done + piece) % units * RANK_UNIT;
+                if (!m.width || window >= end) break;
+                const Half* b = m.b + i64(window * WINDOW_ROWS + quad / 2 * 8 + quad % 2) * m.width + in_quad * 4;
+                ranks[piece] = m.starts[window] + k;
+#pragma unroll
+                for (int i = 0; i < 8; ++i) w[piece][i] = load<4>(b + (i / 4 * 32 + i % 4 * 2) * m.width + k);
+            }
+#pragma unroll
+            for (int piece = 0; piece < PIECES_IN_FLIGHT; ++piece) {
+                const int window = (done + piece) / units;
+                if (window >= end) break;
+                if (m.width && loaded != ranks[piece]) {
+                    loaded = ranks[piece];
                     wait_for_inputs();
                     const uint2 upper = gather_ranks(p, splits, low, loaded + in_quad * 4);
                     const uint2 lower = gather_ranks(p, splits, high, loaded + in_quad * 4);
@@ -309,17 +335,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
                 }
                 __syncwarp();
 #pragma unroll
-                for (int i = 0; i < 8; ++i) mma(sums[i], shrunk, w[i].words[0], w[i].words[1]);
+                for (int i = 0; m.width && i < 8; ++i) mma(sums[i], shrunk, w[piece][i].words[0], w[piece][i].words[1]);
+                if ((done + piece + 1) % units == 0) write_window(args, low, high, window, sums);
             }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const int run = i / 2, is_high = i % 2;
-                float y[8];
-#pragma unroll
-                for (int j = 0; j < 8; ++j) y[j] = sums[run * 4 + j / 2][is_high * 2 + j % 2];
-                write_outputs(args, is_high ? high : low, window * WINDOW_ROWS + run * 32 + in_quad * 8, y);
-            }
-            start = next_start;
         }
     });
     if (blockIdx.x == 0) wait_for_inputs();

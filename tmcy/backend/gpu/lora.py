@@ -20,7 +20,7 @@ GROUP_TOKENS = 16
 FEW_TOKENS = 512  # up to here the inputs are split, to fill the GPU. Our own GEMM takes no more
 SPLITS = 8
 THREADS = 128
-BLOCKS_PER_SM = 5
+SHRINK_BLOCKS, EXPAND_BLOCKS = 5, 3  # that an SM holds
 BLOCKS_BESIDE_GEMM = 1
 
 _MATRICES = np.dtype([("addresses", np.uint64, 4), ("ranks", np.int32), ("width", np.int32)])
@@ -95,8 +95,11 @@ class CudaLoraOps:
     def write(self, site: int, x: Array, outputs: int, ends: SplitNorm | None, out: Array | None) -> PendingAddend:
         """Ahead of our own GEMM the grids leave room on each SM, for it to run beside them."""
         tokens, few = len(x), len(x) <= FEW_TOKENS
-        blocks = (BLOCKS_BESIDE_GEMM if out is None else BLOCKS_PER_SM) * self._multiprocessors
-        shrinkers = min(blocks, tokens * 4 * SPLITS)
+        shrink_blocks, expand_blocks = (
+            self._multiprocessors * (BLOCKS_BESIDE_GEMM if out is None else each)
+            for each in (SHRINK_BLOCKS, EXPAND_BLOCKS)
+        )
+        shrinkers = min(shrink_blocks, tokens * 4 * SPLITS)
         self._projections += 1
         if out is None:
             out = self._addend[: tokens * round_up(outputs, 8)].reshape(tokens, round_up(outputs, 8))
@@ -124,7 +127,7 @@ class CudaLoraOps:
         )
         is_float = out.dtype == np.float32
         self._expand(
-            (min(tokens * ceil_div(outputs, 4 * WINDOW_ROWS), blocks),),
+            (min(tokens * ceil_div(outputs, 4 * WINDOW_ROWS), expand_blocks),),
             THREADS,
             halves=None if is_float else out,
             floats=out if is_float else None,
