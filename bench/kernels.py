@@ -184,7 +184,7 @@ def products_row(tokens: int, weights: int, us: float, peer_us: float) -> Row:
 def gemm(bench: Bench, shape: Shape) -> Iterator[Row]:
     """A layer's four products, bare."""
     ops = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256)
-    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
+    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena, 0), layer_weights(bench, shape)
     buffers = [(bench.normal(256, depth), bench.normal(256, height)) for height, depth in shape.matrices]
     for tokens in TOKENS:
         products = [(x[:tokens], w, y[:tokens]) for layer in layers for w, (x, y) in zip(layer, buffers, strict=True)]
@@ -195,7 +195,7 @@ def gemm(bench: Bench, shape: Shape) -> Iterator[Row]:
 def layer(bench: Bench, shape: Shape) -> Iterator[Row]:
     """The same with the norms, the gating and the residuals. cuBLASLt gets our small kernels for those."""
     ops = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256)
-    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena), layer_weights(bench, shape)
+    cublas, (layers, weights) = CublasLt(bench.device.launcher, bench.arena, 0), layer_weights(bench, shape)
     (qkv_width, hidden), (_, context_width), *_ = shape.matrices
     widths = (hidden, hidden, qkv_width, context_width, 2 * shape.intermediate, shape.intermediate)
     buffers, norm = [bench.normal(256, width) for width in widths], Norm(bench.normal(hidden), 1e-5)

@@ -166,7 +166,9 @@ extern "C" __global__ void place(const __grid_constant__ PlaceArgs args) {
     const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * args.width;
     Half* out = args.out + i64(blockIdx.x) * args.out_width + args.first_column;
     if (args.normed)
-        args.norm.apply(row, args.width, [&](int column, const float (&y)[8]) { store(out + column, pack(y)); });
+        HeldNorm(args.norm, args.width).apply({row, args.width}, [&](int column, const float (&y)[8]) {
+            store(out + column, pack(y));
+        });
     else for_each_chunk(args.width, [&](int column) { store(out + column, load<8>(row + column)); });
 }
 

@@ -152,15 +152,20 @@ INLINE int sum_before(const int* counts, int end, Measure measure) {
 }
 
 // Grid: a block to a token, and then a warp to an expert, to list its tiles.
-extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
+extern "C" __global__ void __launch_bounds__(1024) dispatch(const __grid_constant__ DispatchArgs args) {
     __shared__ int counts[EXPERTS], rows[CHOSEN];
     const Routing& routing = args.routing;
     const int token = blockIdx.x, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const auto itself = [](int count) { return count; };
+    const bool lists = token >= routing.token_count;
+    const HeldNorm norm(args.norm, args.width);
     take_turn();
+    Choice* choices = routing.choices + token * CHOSEN;
+    const Choice own = lists ? Choice{} : choices[min(lane_index(), CHOSEN - 1)];
+    const HeldRow x(lists ? nullptr : args.x + i64(token) * args.width, args.width);
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = routing.counts[expert];
 
-    if (token >= routing.token_count) {
+    if (lists) {
         __syncthreads();
         const int expert = min((token - routing.token_count) * warps + warp, EXPERTS);
         const int first_row = sum_before(counts, expert, itself);
@@ -174,15 +179,13 @@ extern "C" __global__ void dispatch(const __grid_constant__ DispatchArgs args) {
         return;
     }
 
-    Choice* choices = routing.choices + token * CHOSEN;
-    const Choice own = choices[min(lane_index(), CHOSEN - 1)];
     if (own.expert == PADDING) return;
     __syncthreads();
     for (int rank = warp; rank < CHOSEN; rank += warps) {
         const int first_row = sum_before(counts, __shfl_sync(ALL_LANES, own.expert, rank), itself);
         if (lane_index() == rank) rows[rank] = choices[rank].row = first_row + own.row;
     }
-    args.norm.apply(args.x + i64(token) * args.width, args.width, [&](int column, const float (&y)[8]) {
+    norm.apply(x, [&](int column, const float (&y)[8]) {
 #pragma unroll
         for (int rank = 0; rank < CHOSEN; ++rank) store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
     });
@@ -200,38 +203,40 @@ struct CombineArgs {
     int adds;          // to what `out` holds
 };
 
-// Grid: tokens.
-extern "C" __global__ void combine(const __grid_constant__ CombineArgs args) {
+// Grid: tokens. The routing is read early, past L1: the first GEMM lets no kernel start before `dispatch` has ended.
+extern "C" __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineArgs args) {
     const Routing& routing = args.routing;
     const i64 start = i64(blockIdx.x) * args.width;
     start_next_kernel();
-    if (args.normed) args.norm.prefetch(args.width);
+    const HeldNorm norm(args.norm, args.width);
+    Choice choices[CHOSEN];
+#pragma unroll
+    for (int rank = 0; rank < CHOSEN; ++rank) {
+        const Choice& choice = routing.choices[blockIdx.x * CHOSEN + rank];
+        choices[rank] = {__ldcg(&choice.expert), __ldcg(&choice.row), __ldcg(&choice.weight)};
+    }
+    const float shared_weight =
+        args.gates_shared ? sigmoid(__ldcg(routing.logits + i64(blockIdx.x) * routing.logit_stride + EXPERTS)) : 1;
     wait_for_inputs();
     if (blockIdx.x == 0)
         for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) routing.counts[expert] = 0;
-
-    Choice choices[CHOSEN];
-#pragma unroll
-    for (int rank = 0; rank < CHOSEN; ++rank) choices[rank] = routing.choices[blockIdx.x * CHOSEN + rank];
     if (choices[0].expert == PADDING) return;
-    const float shared_weight =
-        args.gates_shared ? sigmoid(routing.logits[i64(blockIdx.x) * routing.logit_stride + EXPERTS]) : 1;
 
+    HeldRow out(args.out + start, args.adds ? args.width : 0);
+    const HeldRow shared(args.shared ? args.shared + start : nullptr, args.width);
     for_each_chunk(args.width, [&](int column) {
         float sum[8] = {};
-        const auto add = [&](const Half* row, float weight) {
-            const Packed<8> part = load<8>(row + column);
+        const auto add = [&](Packed<8> part, float weight) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) sum[i] += weight * part[i];
         };
 #pragma unroll
         for (int rank = 0; rank < CHOSEN; ++rank)
-            add(args.outputs + i64(choices[rank].row) * args.width, choices[rank].weight);
-        if (args.shared) add(args.shared + start, shared_weight);
-        if (args.adds) add(args.out + start, 1);
-        store(args.out + start + column, pack(sum));
+            add(load<8>(args.outputs + i64(choices[rank].row) * args.width + column), choices[rank].weight);
+        if (args.shared) add(shared[column], shared_weight);
+        if (args.adds) add(out[column], 1);
+        out.write(column, pack(sum));
     });
     if (args.normed)  // each thread reads back only what it wrote
-        args.norm.apply(args.out + start, args.width,
-                        [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
+        norm.apply(out, [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }

@@ -23,7 +23,7 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedArgs args) {
                         ? -1
                         : args.history[i64(token.slot) * args.history_stride + token.position] - args.first_id;
     const bool present = 0 <= row && row < args.table_rows;
-    for_each_chunk(args.width, [&](int column) {
+    for_each_chunk<2>(args.width, [&](int column) {
         store(args.out + i64(blockIdx.x) * args.width + column,
               present ? load<8>(args.table + row * args.width + column) : Packed<8>{});
     });
@@ -70,14 +70,14 @@ struct NormalizeArgs {
     Sink sink;
 };
 
-// out = γ ⊙ x / rms(x)
-extern "C" __global__ void normalize(const __grid_constant__ NormalizeArgs args) {
+// out = γ ⊙ x / rms(x). With so few registers, an SM holds enough rows to keep its memory busy.
+extern "C" __global__ void __maxnreg__(32) normalize(const __grid_constant__ NormalizeArgs args) {
     const int width = args.sink.width;
     start_next_kernel();
-    args.norm.prefetch(width);
+    const HeldNorm norm(args.norm, width);
     wait_for_inputs();
     const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * width;
-    args.norm.apply(row, width, [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
+    norm.apply({row, width}, [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
 }
 
 struct AddResidualArgs {
@@ -106,41 +106,40 @@ struct AddResidualArgs {
 // With an addend, branch = branch_norm(branch) + addend_norm(addend). Then
 // stream = stream_scale × (stream + scale × post_norm(branch)), and normed = next_norm(stream).
 // Each thread reads back only what it wrote.
-extern "C" __global__ void add_residual(const __grid_constant__ AddResidualArgs args) {
-    const RowNorm branch_norm = {args.branch_gamma, args.branch_offset, args.branch_eps};
-    const RowNorm addend_norm = {args.addend_gamma, args.addend_offset, args.addend_eps};
-    const RowNorm post_norm = {args.post_gamma, args.post_offset, args.post_eps};
-    const RowNorm next_norm = {args.next_gamma, args.next_offset, args.next_eps};
+extern "C" __global__ void __launch_bounds__(1024) add_residual(const __grid_constant__ AddResidualArgs args) {
     const int width = args.width;
     const i64 start = i64(blockIdx.x) * width;
     start_next_kernel();
-    branch_norm.prefetch(width), addend_norm.prefetch(width), post_norm.prefetch(width), next_norm.prefetch(width);
+    const HeldNorm branch_norm({args.branch_gamma, args.branch_offset, args.branch_eps}, width);
+    const HeldNorm addend_norm({args.addend_gamma, args.addend_offset, args.addend_eps}, width);
+    const HeldNorm post_norm({args.post_gamma, args.post_offset, args.post_eps}, width);
+    const HeldNorm next_norm({args.next_gamma, args.next_offset, args.next_eps}, width);
     const float stream_scale = args.stream_scale ? widen(args.stream_scale->bits) : 1;
     wait_for_inputs();
+    HeldRow branch(args.branch + start, width), stream(args.stream + start, width);
 
     if (args.addend) {
-        Half* branch = args.branch + start;
-        branch_norm.apply(branch, width, [&](int column, const float (&y)[8]) { store(branch + column, pack(y)); });
-        addend_norm.apply(args.addend + start, width, [&](int column, const float (&y)[8]) {
-            const Packed<8> other = load<8>(branch + column);
+        const HeldRow addend(args.addend + start, width);
+        branch_norm.apply(branch, [&](int column, const float (&y)[8]) { branch.write(column, pack(y)); });
+        addend_norm.apply(addend, [&](int column, const float (&y)[8]) {
+            const Packed<8> other = branch[column];
             float sum[8];
 #pragma unroll
             for (int i = 0; i < 8; ++i) sum[i] = other[i] + y[i];
-            store(branch + column, pack(sum));
+            branch.write(column, pack(sum));
         });
     }
     const auto add = [&](int column, const auto& y) {
-        const Packed<8> x = load<8>(args.stream + start + column);
+        const Packed<8> x = stream[column];
         float sum[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) sum[i] = (x[i] + args.scale * y[i]) * stream_scale;
-        store(args.stream + start + column, pack(sum));
+        stream.write(column, pack(sum));
     };
-    if (args.has_post_norm) post_norm.apply(args.branch + start, width, add);
-    else for_each_chunk(width, [&](int column) { add(column, load<8>(args.branch + start + column)); });
+    if (args.has_post_norm) post_norm.apply(branch, add);
+    else for_each_chunk(width, [&](int column) { add(column, branch[column]); });
     if (args.normed)
-        next_norm.apply(args.stream + start, width,
-                        [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
+        next_norm.apply(stream, [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }
 
 struct ScaleArgs {
@@ -187,7 +186,7 @@ extern "C" __global__ void gate(const __grid_constant__ GateArgs args) {
     const Half* gates = args.gates + i64(blockIdx.x) * args.gate_stride;
     const Half* ups = args.ups + i64(blockIdx.x) * args.up_stride + args.first_up;
     take_turn();
-    for_each_chunk(width, [&](int column) {
+    for_each_chunk<2>(width, [&](int column) {
         const Packed<8> gate = load<8>(gates + column), up = load<8>(ups + column);
         float y[8];
         if (args.activation == SILU)
@@ -208,7 +207,7 @@ struct ArrangeArgs {
 extern "C" __global__ void arrange(const __grid_constant__ ArrangeArgs args) {
     const Half* row = args.x + i64(blockIdx.x) * args.sink.width;
     take_turn();
-    for_each_chunk(args.sink.width, [&](int column) {
+    for_each_chunk<2>(args.sink.width, [&](int column) {
         const Packed<8> in_order = load<8>(row + column);
         float y[8];
         for (int i = 0; i < 8; ++i) y[i] = args.order ? widen(row[args.order[column + i]].bits) : in_order[i];

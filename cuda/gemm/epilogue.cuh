@@ -241,3 +241,22 @@ INLINE void add_partials(float (&sums)[BATCH][4], const float* first, int tokens
     for (int i = 0; i < BATCH; ++i)
         if (i < tokens) add(sums[i], *reinterpret_cast<const float4*>(first + i * PITCH));
 }
+
+// The same from `tiles` such tiles in a row, in any memory, with several reads in flight.
+INLINE void gather_partials(float (&sums)[BATCH][4], const float* first, int tiles, int tokens) {
+    constexpr int AT_ONCE = 8 / BATCH;
+#pragma unroll 1
+    for (int done = 0; done < tiles; done += AT_ONCE) {
+        float4 parts[AT_ONCE][BATCH] = {};
+#pragma unroll
+        for (int tile = 0; tile < AT_ONCE; ++tile)
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (done + tile < tiles && i < tokens)
+                    parts[tile][i] = *reinterpret_cast<const float4*>(first + ((done + tile) * BLOCK_M + i) * PITCH);
+#pragma unroll
+        for (int tile = 0; tile < AT_ONCE; ++tile)
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) add(sums[i], parts[tile][i]);
+    }
+}

@@ -40,8 +40,8 @@ struct GemmArgs {
 constexpr int MATH_WARPS = BLOCK_N / 16;
 constexpr int THREADS = (MATH_WARPS + 2) * 32;
 constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? BLOCK_M : BLOCK_M / 2;
-constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 128 : 32);  // are there registers to fetch into?
-constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 128 ? 1 : 0;                     // while the next is expanded
+constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 112 : 32);  // are there registers to fetch into?
+constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 112 ? 1 : 0;                     // while the next is expanded
 constexpr int MAX_STAGES = 16;
 constexpr int L2_AHEAD_BYTES = 4500000;  // what memory delivers between two kernels
 

@@ -79,18 +79,23 @@ INLINE void add_scaled(float (&sums)[BLOCK_M / 2], const float (&part)[BLOCK_M /
     for (int i = 0; i < BLOCK_M / 2; ++i) sums[i] += part[i] * (i / 2 % 2 ? scale.y : scale.x);
 }
 
-// A warp multiplies a strip by one slab of a stage's x, on mma.sync.
-INLINE void multiply_slab(float (&sums)[BLOCK_M / 2], const u8* stage, int strip, int slab) {
-    u32 a[4][4];
-    load_fragments(a, stage, strip, slab);
+// A warp multiplies COUNT strips, from `strip` on, by one slab of a stage's x, on mma.sync. Their sums lie in a row.
+template <int COUNT = 1>
+INLINE void multiply_slab(float* sums, const u8* stage, int strip, int slab) {
+    u32 a[COUNT][4][4];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) load_fragments(a[i], stage, strip + i, slab);
 #pragma unroll
     for (int k = 0; k < 4; k += 2)
 #pragma unroll
         for (int n = 0; n < BLOCK_M / 8; ++n) {
             u32 b[4];
             load_inputs(b, stage, slab, k, n);
-            mma(sums + n * 4, a[k], b[0], b[1]);
-            mma(sums + n * 4, a[k + 1], b[2], b[3]);
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) {
+                mma(sums + i * BLOCK_M / 2 + n * 4, a[i][k], b[0], b[1]);
+                mma(sums + i * BLOCK_M / 2 + n * 4, a[i][k + 1], b[2], b[3]);
+            }
         }
 }
 

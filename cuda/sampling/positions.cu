@@ -21,9 +21,9 @@ extern "C" __global__ void derive_positions(const __grid_constant__ PositionsArg
 
     for (int i = threadIdx.x; i < row.samples; i += blockDim.x) {
         const int offset = row.count - row.samples + i, logprobs_at = row.logprobs_at + i * logprob_entries;
-        args.samples[row.sample + i] =
-            padding ? Sample{0, PADDING, 0, 0}
-                    : Sample{row.token + offset, row.slot, position + offset + 1, logprobs_at};
+        args.samples[row.sample + i] = padding
+                                           ? Sample{0, PADDING, 0, 0}
+                                           : Sample{row.token + offset, row.slot, position + offset + 1, logprobs_at};
     }
     if (!args.tokens) return;
     for (int i = threadIdx.x; i < row.count; i += blockDim.x)

@@ -19,7 +19,8 @@ from tmcy.backend.gpu.invariant import tiling as invariant
 from tmcy.backend.gpu.invariant.attention_tiling import invariant_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.latent_tiling import latent_tiling
-from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, PORTABLE_BLOCK_MS, GemmProblem, hopper_tiling, portable_tiling
+from tmcy.backend.gpu.portable_tiling import PORTABLE_BLOCK_MS, portable_tiling
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, hopper_tiling
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.model_ops import Activation, Routing
 
@@ -69,13 +70,13 @@ def every_variant(target):
         *invariant_variants(target),
         *deltanet.Kernels.of(BF16, target),
     ]
-    for tokens in HOPPER_BLOCK_MS if target.hopper else (*PORTABLE_BLOCK_MS, 64):
+    for tokens in HOPPER_BLOCK_MS if target.hopper else PORTABLE_BLOCK_MS:
         problem = GemmProblem(tokens, 28672, 4096, next(formats))
-        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, 132)
         found.append(variants.gemm(target, next(dtypes), tiling))
     for m, dtype, activation in (8, BF16, Activation.CLAMPED_SWIGLU), (32, FP16, Activation.GELU_TANH):
         problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32 if m == 8 else 16, floats=True))
-        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem)
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, 132)
         found.append(variants.gemm(target, dtype, tiling, activation))
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]

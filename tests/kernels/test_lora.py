@@ -74,7 +74,7 @@ def test_each_token_gets_its_own_adapter(rig, outputs, depth, float32):
     x, weights, adapters = rig.normal(700, depth), linear(rig, outputs, depth), adapters_for(rig, shapes)
 
     def run(side):
-        ops, inputs, w, results = side.model_ops(max_tokens=700), side.put(x), side.put(weights), []
+        ops, inputs, w, results = side.model_ops(*shapes, max_tokens=700), side.put(x), side.put(weights), []
         lora, _handles = open_lora(side, adapters, shapes)
         for counts in STEPS.values():
             tokens = begin_step(side, lora, counts)

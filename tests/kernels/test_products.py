@@ -6,7 +6,7 @@ from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear,
 pytestmark = pytest.mark.gpu
 
 # Both sides of every tile's edge, and of the hand-over to cuBLASLt.
-TOKENS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
+TOKENS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 192, 193, 224, 225, 256, 257]
 SILU = Activation.SILU
 
 
@@ -34,12 +34,12 @@ def test_projection(rig, outputs, depth, bias):
         assert np.isnan(got[-1]).all(), "wrote past the last token"
 
 
-@pytest.mark.parametrize("vocab", [1003, 20001])
-def test_logits_are_float32_for_any_vocabulary(rig, vocab):
-    x, head = rig.normal(260, 128), linear(rig, vocab, 128)
+@pytest.mark.parametrize(("vocab", "bias"), [(1003, False), (20001, False), (32, True), (61, True)])
+def test_logits_are_float32_for_any_vocabulary_or_router(rig, vocab, bias):
+    x, head = rig.normal(260, 128), linear(rig, vocab, 128, bias=bias)
 
     def run(side):
-        ops, inputs, w = side.model_ops(max_tokens=len(x)), side.put(x), side.put(head)
+        ops, inputs, w = side.model_ops((vocab, 128), max_tokens=len(x)), side.put(x), side.put(head)
         outs = [side.nans(tokens, -(-vocab // 8) * 8, dtype=np.float32) for tokens in (1, 40, 130, 260)]
         for out in outs:
             ops.project(inputs[: len(out)], w, Store(out))

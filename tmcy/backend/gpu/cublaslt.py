@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from tmcy.backend.gpu.arrays import convert
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of
 from tmcy.backend.gpu.rowwise import Fp8Rows
@@ -118,16 +119,21 @@ class Plan:
 
 
 class CublasLt:
-    def __init__(self, launcher: Launcher, arena: Arena) -> None:
-        self._enqueue = launcher.enqueue
+    def __init__(self, launcher: Launcher, arena: Arena, max_outputs: int) -> None:
+        self._launcher = launcher
         self._handle = _Object("")
         self._workspace = arena.empty((WORKSPACE_BYTES,), np.uint8)
+        self._float_bias = arena.empty((max_outputs,), np.float32)
         self._algorithms: dict[tuple[Any, ...], bytes] = {}  # by sizes
         self._plans: dict[tuple[Any, ...], Plan] = {}  # by sizes, and the addresses that descriptors hold
         self.has_block_scales = _library().cublasLtGetVersion() >= _FIRST_WITH_BLOCK_SCALES
 
     def __call__(self, x: Array | Fp8Rows, linear: Linear, out: Array, *, add: bool = False) -> None:
-        """out = linear(x), or with `add`, out += linear(x). FP8 rows go with FP8 weights."""
+        """out = linear(x), or with `add`, out += linear(x). FP8 rows go with FP8 weights, and no float32 bias."""
+        if linear.bias is not None and out.dtype == np.float32:  # cuBLASLt takes a bias to have the result's dtype
+            bias = self._float_bias[: len(linear.bias)].reshape(linear.bias.shape)
+            convert(self._launcher, linear.bias, bias)
+            linear = Linear(linear.weight, bias)
         inputs: Array = x
         weight: Array = linear.weight
         pointers = [] if linear.bias is None else [linear.bias.data.ptr]
@@ -144,4 +150,4 @@ class CublasLt:
             if not plan.algorithm:
                 raise CudaError(f"cuBLASLt has no algorithm for {inputs.shape} times {weight.shape} in {weight.dtype}")
             self._plans[(sizes, *pointers)] = plan
-        self._enqueue(MatmulLaunch(plan, weight.data.ptr, inputs.data.ptr, out.data.ptr, float(add)))
+        self._launcher.enqueue(MatmulLaunch(plan, weight.data.ptr, inputs.data.ptr, out.data.ptr, float(add)))

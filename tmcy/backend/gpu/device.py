@@ -173,7 +173,7 @@ class CudaDevice:
         return CudaDeltaNetOps(self.launcher, shape, arena, max_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
-        gemm, rowwise = Gemm(self.launcher, shapes.dtype), Rowwise(self.launcher, shapes.dtype)
+        gemm, rowwise = Gemm(self.launcher, shapes.dtype, arena), Rowwise(self.launcher, shapes.dtype)
         return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
 
     def lora_ops(self, shapes: LoraShapes, arena: Arena) -> CudaLoraOps:

@@ -10,7 +10,7 @@ import numpy as np
 from tmcy.backend.draft_ops import LONGEST_MATCH
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.rowwise import norm_fields, threads_for
+from tmcy.backend.gpu.rowwise import norm_fields, norm_threads
 from tmcy.backend.layouts import Array, SlotState, SplitPolicy, StepPlan
 from tmcy.backend.model_ops import Norm
 from tmcy.backend.rounding import ceil_div
@@ -96,7 +96,7 @@ class CudaDraftOps:
     def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
         self._kernel("place")(
             (len(out),),
-            threads_for(x),
+            norm_threads(x),
             x=x,
             samples=samples,
             out=out,

@@ -14,7 +14,7 @@ from tmcy.backend.gpu.gemm_dispatch import GemmDispatch
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of
-from tmcy.backend.gpu.rowwise import norm_fields
+from tmcy.backend.gpu.rowwise import norm_fields, norm_threads
 from tmcy.backend.gpu.tiling import GemmProblem, covering
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, StepPlan
@@ -97,7 +97,7 @@ class ExpertMixer:
         normed = dispatch.normed[:tokens] if norm and tokens <= dispatch.own_gemm_limit else None
         self._launcher.kernel(variant, "combine")(
             (tokens,),
-            self._threads(out),
+            norm_threads(out),
             outputs=self._queues,
             shared=shared,
             out=out,
@@ -110,12 +110,9 @@ class ExpertMixer:
         )
         return Normed(out, norm, normed) if norm else out
 
-    def _threads(self, rows: Array) -> int:
-        return min(self._dispatch.rowwise.threads(rows), 256)
-
     def _run_chosen(self, x: Normed, experts: ExpertWeights, variant: Variant, routed: dict[str, Any]) -> None:
         """Leaves each expert's outputs in its queue."""
-        routing, gemm, threads = experts.routing, self._dispatch.gemm, self._threads(x.array)
+        routing, gemm, threads = experts.routing, self._dispatch.gemm, norm_threads(x.array)
         tokens, width = x.array.shape
         rows = tokens * routing.top_k
         block_m, busy = self._expect(tokens, routing, KernelFormat.of(format_of(experts.gate_up.weight)))

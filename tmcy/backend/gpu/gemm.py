@@ -12,19 +12,12 @@ from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.compiler import Variant
 from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.portable_tiling import MAX_TILE_SUMS, PORTABLE_BLOCK_MS, SPLIT_BLOCKS, portable_tiling
 from tmcy.backend.gpu.quantized import format_of, scale_fields
 from tmcy.backend.gpu.slabs import SLAB_ROW_BYTES
-from tmcy.backend.gpu.tiling import (
-    HOPPER_BLOCK_MS,
-    PORTABLE_BLOCK_MS,
-    GemmProblem,
-    Tiling,
-    covering,
-    hopper_block_ms,
-    hopper_tiling,
-    portable_tiling,
-)
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering, hopper_block_ms, hopper_tiling
 from tmcy.backend.gpu.tma import run_map, tile_map, token_map
+from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Activation, Linear, Norm
 from tmcy.backend.quantized import Quantized
@@ -90,10 +83,14 @@ class TokenLimits(NamedTuple):
 class Gemm:
     """Our own kernels."""
 
-    def __init__(self, launcher: Launcher, dtype: np.dtype) -> None:
+    def __init__(self, launcher: Launcher, dtype: np.dtype, arena: Arena) -> None:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
         self._variants: dict[tuple[Tiling, Activation], Variant] = {}
+        if not self._hopper:
+            blocks = SPLIT_BLOCKS * launcher.multiprocessors
+            self._split_sums = arena.empty((blocks * MAX_TILE_SUMS,), np.float32)
+            self._arrivals = arena.zeros((blocks,), np.int32)
 
     def limits(self, max_tokens: int) -> TokenLimits:
         return TokenLimits(256, 256, 512) if self._hopper else TokenLimits(64, 256, 256)
@@ -109,7 +106,7 @@ class Gemm:
         """Token counts are rounded up to a few, so that there are few kernels to compile."""
         counts = (*HOPPER_BLOCK_MS, 384, 512)
         problem = problem._replace(m=covering(counts, problem.m))
-        return hopper_tiling(problem, self._launcher.multiprocessors) if self._hopper else portable_tiling(problem)
+        return (hopper_tiling if self._hopper else portable_tiling)(problem, self._launcher.multiprocessors)
 
     def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
         tiling = self.tiling(problem)
@@ -171,8 +168,10 @@ class Gemm:
         }
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:
-            grid, threads = (row_tiles, token_tiles), 4 * tiling.block_n
-            kernel(grid, threads, shared_bytes=tiling.shared_bytes(2), weights=matrix, inputs=x, **fields)
+            fields |= {"weights": matrix, "inputs": x, "split_sums": self._split_sums, "arrivals": self._arrivals}
+            kernel(
+                (row_tiles, token_tiles, tiling.splits), tiling.threads, shared_bytes=tiling.shared_bytes(), **fields
+            )
             return
         cluster = tiling.splits * tiling.sharers
         kernel(

@@ -59,7 +59,7 @@ class GemmDispatch:
         self._fp8_cores = False
         if max_tokens <= (self._limits.fp8_cores if fp8 else self.own_gemm_limit):
             return
-        self._cublas = CublasLt(launcher, arena)
+        self._cublas = CublasLt(launcher, arena, max(matrix.outputs for matrix in shapes.matrices))
         self._fp8_cores = fp8 and self._cublas.has_block_scales
         if packed:
             self._expanded = arena.empty((max(matrix.outputs * matrix.inputs for matrix in packed),), shapes.dtype)
@@ -81,9 +81,12 @@ class GemmDispatch:
         rows = x.array if isinstance(x, (Normed, Gated)) else x
         tokens, format = len(rows), quantized.format_of(linear.weight)
         fp8_cores = self._fp8_cores and tokens > self._limits.fp8_cores and isinstance(format, Fp8)
-        fp8_cores = fp8_cores and linear.weight.shape[1] % UNIT == 0
+        out = epilogue.memory if isinstance(epilogue, Gate) else epilogue[0]
+        fp8_cores = (
+            fp8_cores and linear.weight.shape[1] % UNIT == 0 and (linear.bias is None or out.dtype == self._dtype)
+        )
         own_gemm = not fp8_cores and tokens <= self._limits.of(KernelFormat.of(format))
-        self._check(x, rows, linear, epilogue)
+        self._check(x, rows, linear.weight, out)
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
                 x = Normed(x.array, x.norm)
@@ -97,7 +100,7 @@ class GemmDispatch:
         if own_gemm:
             return self._on_own_gemm(x, linear, epilogue, addend)
 
-        out, add = epilogue.memory if isinstance(epilogue, Gate) else epilogue[0], isinstance(epilogue, AddResidual)
+        add = isinstance(epilogue, AddResidual)
         if addend:  # it goes there first, and the product is added to it
             x, add = self._evaluate(x), True
             addend.write(x, linear.weight.shape[0], out=out)
@@ -114,9 +117,8 @@ class GemmDispatch:
         self.rowwise.add_residual(y, epilogue, normed)
         return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
 
-    def _check(self, x: Operand, rows: Array, linear: Linear, epilogue: Epilogue) -> None:
+    def _check(self, x: Operand, rows: Array, weight: Array | Quantized, out: Array) -> None:
         """Neither the copy engine nor cuBLASLt checks what it is given."""
-        weight, out = linear.weight, epilogue.memory if isinstance(epilogue, Gate) else epilogue[0]
         inputs = [rows] if isinstance(weight, Quantized) else [rows, weight]
         for array in inputs:
             if array.dtype != self._dtype:

@@ -20,10 +20,14 @@ class Fp8Rows(NamedTuple):
     scales: Array
 
 
+def norm_threads(rows: Array) -> int:
+    """Threads to a row that is held in registers. They decide the order of a norm's sum, so only the width counts."""
+    return min(1024, round_up(rows.shape[1] // 8, 32))
+
+
 def threads_for(rows: Array) -> int:
-    """Threads to a row: one access each when rows are few and latency counts, else about four."""
-    chunks = rows.shape[1] // 8 if len(rows) <= 256 else rows.shape[1] // 32
-    return min(1024, max(32, round_up(chunks, 32)))
+    """Threads to a row that is read once: one access each when rows are few and latency counts, else about four."""
+    return norm_threads(rows) if len(rows) <= 256 else min(1024, round_up(ceil_div(rows.shape[1], 32), 32))
 
 
 def norm_fields(norm: Norm | None, prefix: str = "") -> dict[str, Any]:
@@ -39,13 +43,10 @@ class Rowwise:
         self._launcher = launcher
         self.variant = variants.rowwise(dtype)
 
-    def threads(self, rows: Array) -> int:
-        return threads_for(rows)
-
     def embed(self, plan: StepPlan, history: Array, table: Array, out: Array, first_id: int) -> None:
         self._launcher.kernel(self.variant, "embed")(
             (len(out),),
-            self.threads(out),
+            threads_for(out),
             overlap=False,
             tokens=plan.tokens,
             history=history,
@@ -58,12 +59,13 @@ class Rowwise:
         )
 
     def normalize(self, x: Array, norm: Norm, out: Array, fp8: Fp8Rows | None = None, samples: Array = None) -> None:
-        self._launch("normalize", out, fp8, x=x, samples=samples, **norm_fields(norm))
+        self._launch("normalize", norm_threads(out), out, fp8, x=x, samples=samples, **norm_fields(norm))
 
     def gate(self, x: Gated, out: Array, fp8: Fp8Rows | None = None) -> None:
         ups, first_up = (x.array, out.shape[1]) if x.ups is None else (x.ups, x.first_up)
         strides = {"gate_stride": x.array.shape[1], "up_stride": ups.shape[1]}
-        self._launch("gate", out, fp8, gates=x.array, ups=ups, first_up=first_up, activation=x.activation, **strides)
+        operands = {"gates": x.array, "ups": ups, "first_up": first_up, "activation": x.activation}
+        self._launch("gate", threads_for(out), out, fp8, **operands, **strides)
 
     def add_residual(self, y: Array | NormedSum, epilogue: AddResidual, normed: Array | None) -> None:
         """`normed` receives the epilogue's norm of the stream. It may be y."""
@@ -72,7 +74,7 @@ class Rowwise:
         rows: Array = first.array if first else y
         self._launcher.kernel(self.variant, "add_residual")(
             (len(rows),),
-            self.threads(rows),
+            norm_threads(rows),
             branch=rows,
             addend=second and second.array,
             stream=epilogue.stream,
@@ -100,12 +102,12 @@ class Rowwise:
         )
 
     def arrange(self, x: Array, order: Array | None, out: Array, fp8: Fp8Rows | None = None) -> None:
-        self._launch("arrange", out, fp8, x=x, order=order)
+        self._launch("arrange", threads_for(out), out, fp8, x=x, order=order)
 
-    def _launch(self, name: str, out: Array, fp8: Fp8Rows | None, **fields: Any) -> None:
+    def _launch(self, name: str, threads: int, out: Array, fp8: Fp8Rows | None, **fields: Any) -> None:
         self._launcher.kernel(self.variant, name)(
             (len(out),),
-            self.threads(out),
+            threads,
             out=out,
             codes=fp8 and fp8.codes,
             code_scales=fp8 and fp8.scales,

@@ -11,8 +11,7 @@ from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
 from tmcy.backend.gpu.slabs import ALIGNMENT_BYTES, SLAB_ROW_BYTES, SLAB_WIDTH
 from tmcy.backend.rounding import ceil_div, round_up
 
-HOPPER_BLOCK_MS = (8, 16, 32, 64, 96, 128, 192, 256)
-PORTABLE_BLOCK_MS = (16, 32, 64)
+HOPPER_BLOCK_MS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 MAX_STAGES = 16
 MAX_CLUSTER = 8
 MEMORY_BYTES_PER_US = 3.1e6
@@ -31,7 +30,7 @@ class GemmProblem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A thread block computes `block_m` tokens by `block_n` outputs. cuda/gemm/hopper.cu explains the other fields."""
+    """A thread block computes `block_m` tokens by `block_n` outputs. The kernels explain the other fields."""
 
     format: KernelFormat
     block_m: int
@@ -41,6 +40,8 @@ class Tiling(NamedTuple):
     splits: int = 1
     sharers: int = 1
     segments: int = 0  # of a batch-invariant product; 0 for any other
+    band_warps: int = 0  # of the portable kernel; 0 for Hopper's
+    band_strips: int = 1
 
     @property
     def stage_bytes(self) -> int:
@@ -49,7 +50,7 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 2 * self.block_n + 64
+        return 2 * self.block_n * self.band_warps // self.band_strips or 2 * self.block_n + 64
 
     @property
     def blocks_by_registers(self) -> int:
@@ -59,9 +60,14 @@ class Tiling(NamedTuple):
         warps = 4 * (512 // round_up(registers, 8))  # each of four schedulers has 512 registers a lane
         return max(1, min(warps // (self.threads // 32), 3))
 
-    def shared_bytes(self, partial_tiles: int = 1) -> int:
-        """The ring's memory, which ends up holding that many tiles of partial sums."""
-        partials = partial_tiles * self.block_m * (self.block_n + 4) * 4
+    @property
+    def tile_sums(self) -> int:
+        """The floats of a tile of partial sums."""
+        return self.block_m * (self.block_n + 4)
+
+    def shared_bytes(self) -> int:
+        """The ring's memory, which ends up holding the partial sums."""
+        partials = max(1, self.band_warps) * self.tile_sums * 4
         return ALIGNMENT_BYTES + max(self.stages * self.stage_bytes, partials)
 
 
@@ -72,11 +78,6 @@ def covering(tiles: tuple[int, ...], tokens: int) -> int:
 def hopper_block_ms(format: KernelFormat) -> tuple[int, ...]:
     """FP8 needs two sets of sums."""
     return tuple(tile for tile in HOPPER_BLOCK_MS if tile <= 128 or format.bits != 8)
-
-
-@cache
-def portable_tiling(problem: GemmProblem) -> Tiling:
-    return Tiling(problem.format, covering(PORTABLE_BLOCK_MS, problem.m), block_n=32, slabs=2, stages=4)
 
 
 def candidates(problem: GemmProblem) -> Iterator[Tiling]:

@@ -51,4 +51,11 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation
     macros |= {"INVARIANT": tiling.segments > 0, "BLOCK_SEGMENTS": tiling.segments // tiling.splits}
     if target.hopper:
         return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
-    return _typed("gemm/portable.cu", dtype, STAGES=tiling.stages, **macros)
+    return _typed(
+        "gemm/portable.cu",
+        dtype,
+        STAGES=tiling.stages,
+        BAND_WARPS=tiling.band_warps,
+        BAND_STRIPS=tiling.band_strips,
+        **macros,
+    )

@@ -13,7 +13,6 @@ from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, coveri
 from tmcy.backend.interface import Arena
 from tmcy.backend.invariance import InvariantDevice, covered
 from tmcy.backend.latent_attention import LatentShape
-from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import GemmShapes
 
 TOKEN_COUNTS = (*HOPPER_BLOCK_MS, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)  # that tilings are chosen for
@@ -33,15 +32,9 @@ class InvariantGemm(Gemm):
         return 64 if self._hopper else 32
 
 
-class InvariantRowwise(Rowwise):
-    def threads(self, rows: Array) -> int:
-        """The threads decide the order of a norm's sum, so there are as many as for one row."""
-        return super().threads(rows[:1])
-
-
 class InvariantCudaDevice(InvariantDevice, CudaDevice):
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
-        gemm, rowwise = InvariantGemm(self.launcher, shapes.dtype), InvariantRowwise(self.launcher, shapes.dtype)
+        gemm, rowwise = InvariantGemm(self.launcher, shapes.dtype, arena), Rowwise(self.launcher, shapes.dtype)
         return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
 
     def attention_ops(

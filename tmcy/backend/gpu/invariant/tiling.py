@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from functools import cache
 
 from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.portable_tiling import PORTABLE_BLOCK_MS
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
-from tmcy.backend.gpu.tiling import MAX_CLUSTER, PORTABLE_BLOCK_MS, GemmProblem, Tiling, candidates, covering, estimate
+from tmcy.backend.gpu.tiling import MAX_CLUSTER, GemmProblem, Tiling, candidates, covering, estimate
 from tmcy.backend.rounding import ceil_div
 
 GRAIN = 4 * SLAB_WIDTH  # segments start on multiples of this many inputs
@@ -46,5 +47,5 @@ def portable_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
     block_m = covering(PORTABLE_BLOCK_MS, problem.m)
     tall_tiles = ceil_div(problem.m, block_m) * ceil_div(problem.n, 128)
     if problem.m > 64 and tall_tiles >= multiprocessors:
-        return Tiling(problem.format, block_m, block_n=128, slabs=2, stages=2, segments=1)
-    return Tiling(problem.format, block_m, block_n=32, slabs=2, stages=4, segments=1)
+        return Tiling(problem.format, block_m, block_n=128, slabs=2, stages=2, segments=1, band_warps=2)
+    return Tiling(problem.format, block_m, block_n=32, slabs=2, stages=4, segments=1, band_warps=2)
