@@ -50,7 +50,7 @@ struct DecodeJob {
 // The new tokens, normed and rotated. They follow the rings in shared memory.
 struct NewTokens {
     u8 queries[TILE_ROWS * STORED_DIM * 2];  // a swizzled tile
-    Cell cells[MAX_TOKENS][2];               // keys and values
+    Cell cells[MAX_TOKENS][2];        // keys and values
 };
 
 // One of the heads that a block prepares: first its rows, then each new token's key and value.
@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     if (MAX_TOKENS == 1) work.count = 1;
     const int first_row = blockIdx.x % ROW_TILES * TILE_ROWS;
     const DecodeJob job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
-                           min(work.count * layer.group - first_row, TILE_ROWS)};
+                     min(work.count * layer.group - first_row, TILE_ROWS)};
     start_next_kernel();
     if (work.splits == 0 || job.rows <= 0) {
         if (blockIdx.y == 0) wait_for_inputs();

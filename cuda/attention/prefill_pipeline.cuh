@@ -4,7 +4,7 @@
 // Grid: a block per SM. A job is one head of ROWS queries of a work item. Jobs come longest first and
 // are dealt to the blocks back and forth, which evens out their totals.
 // Block: one warpgroup feeds queries, and tiles of KEYS keys and values, newest first. Two more
-// own 64 queries each. The tensor cores are kept busy twice over: a
+// own 64 queries each, which they first norm and rotate. The tensor cores are kept busy twice over: a
 // warpgroup's softmax of one tile overlaps its product with the values of the tile before, and the
 // warpgroups take turns to issue.
 //
@@ -28,10 +28,6 @@ constexpr int OUTPUT_DIM = SHARED_QUERIES ? STORED_DIM / 2 : STORED_DIM;  // of 
 constexpr int PAGES = KEYS / BLOCK_TOKENS;                                // to a tile
 constexpr int MATH_WARPS = 8;
 constexpr int FEEDERS = CODED ? 128 : 1;  // threads
-// Queries must be normed and rotated. The feeder's idle warps can do that a job ahead, if there is room for two jobs'
-// queries. It takes them about as long as TURNING_TILES take the math warps, which turn a shorter job's themselves.
-constexpr int TURNING_WARPS = !CODED && QUERY_STAGES > 1 ? 3 : 0;
-constexpr int TURNING_TILES = 6;
 // The copy engine's boxes start on slabs, and padded heads do not. The math warps read those themselves.
 constexpr bool QUERIES_FED = HEAD_DIM == STORED_DIM;
 
@@ -90,7 +86,6 @@ struct PrefillJob {
     INLINE int length() const { return work.position + work.count; }
     INLINE int oldest_tile() const { return u32(first_key) / KEYS; }
     INLINE int newest_tile() const { return u32(length() - 1) / KEYS; }
-    INLINE bool turned_ahead() const { return TURNING_WARPS && newest_tile() - oldest_tile() >= TURNING_TILES; }
 };
 
 template <class Run>
@@ -173,16 +168,6 @@ INLINE void send_coded(CacheChannel& channel, const Layer& layer, const PrefillJ
     });
 }
 
-// Every writer of the channel calls this, and one of them `copies`.
-INLINE void send_raw_queries(const PrefillArgs& args, const PrefillJob& job, QueryChannel& channel, bool copies) {
-    channel.send([&](u32 tile, Barrier& full) {
-        if (!QUERIES_FED || !copies) return full.arrive();
-        const int column = args.layer.places.query_column(job.head / args.layer.group, job.head % args.layer.group);
-        full.arrive_expecting(QueryChannel::TILE_BYTES);
-        copy_box(tile, args.queries, job.work.token, 0, column / SLAB_WIDTH, full, read_once());
-    });
-}
-
 INLINE void feed(const PrefillArgs& args, const PrefillJob& job, Channels& to) {
     const Layer& layer = args.layer;
     const auto send = [&](CacheChannel& channel, int tile, int offset) {
@@ -191,30 +176,18 @@ INLINE void feed(const PrefillArgs& args, const PrefillJob& job, Channels& to) {
     };
 
     // In the order of use: a tile's values are needed together with the next tile's keys.
-    if (!TURNING_WARPS && threadIdx.x == 0) send_raw_queries(args, job, to.queries, true);
+    if (threadIdx.x == 0)
+        to.queries.send([&](u32 tile, Barrier& full) {
+            if constexpr (!QUERIES_FED) return full.arrive();
+            const int column = layer.places.query_column(job.head / layer.group, job.head % layer.group);
+            full.arrive_expecting(QueryChannel::TILE_BYTES);
+            copy_box(tile, args.queries, job.work.token, 0, column / SLAB_WIDTH, full, read_once());
+        });
     send(to.keys, job.newest_tile(), 0);
     for (int tile = job.newest_tile(); tile >= job.oldest_tile(); --tile) {
         if (tile > job.oldest_tile()) send(to.keys, tile - 1, 0);
         send(to.values, tile, PAGE_BYTES);
     }
-}
-
-// Run by each of the TURNING_WARPS.
-INLINE void feed_queries(const PrefillArgs& args, const PrefillJob& job, QueryChannel& channel, int warp) {
-    if (!job.turned_ahead()) return send_raw_queries(args, job, channel, threadIdx.x == 32);
-    const Layer& layer = args.layer;
-    constexpr int PIECE = 8, LINES = ceil_div(HEAD_DIM, SLAB_WIDTH);  // rows that a warp turns at once; lines of a row
-    for (int i = warp * 32 + lane_index(); i < job.work.count * LINES; i += TURNING_WARPS * 32)
-        prefetch_line(layer.input(job.work.token + i / LINES, QUERY, job.head / layer.group, job.head % layer.group) +
-                      i % LINES * SLAB_WIDTH);
-    u8* queries = tile_memory() + channel.cursor.stage * QueryChannel::TILE_BYTES;
-    channel.send([&](u32, Barrier& full) {
-#pragma unroll 1
-        for (int row = warp * PIECE; row < job.work.count; row += TURNING_WARPS * PIECE)
-            turn_queries<ROWS, PIECE, false>(layer, job.work, job.head, queries, row);
-        publish_tiles();
-        full.arrive();
-    });
 }
 
 // Warpgroup g issues its products after waiting at named barrier 1 + g.
@@ -268,13 +241,10 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
     };
 
     from.queries.receive();
-    if (!job.turned_ahead()) {
-        constexpr int OWN_ROWS = ROWS / MATH_WARPS;
-        u8* queries = tile_memory() + from.queries.cursor.stage * QueryChannel::TILE_BYTES;
-        turn_queries<ROWS, OWN_ROWS, QUERIES_FED>(layer, job.work, job.head, queries, warp * OWN_ROWS);
-        publish_tiles();  // the warpgroup meets before its products, to await its turn
-        if (SHARED_QUERIES) wait_at(3, MATH_WARPS * 32);
-    }
+    u8* queries = tile_memory() + from.queries.cursor.stage * QueryChannel::TILE_BYTES;
+    turn_queries<ROWS, ROWS / MATH_WARPS, QUERIES_FED>(layer, job.work, job.head, queries, warp * (ROWS / MATH_WARPS));
+    publish_tiles();  // the warpgroup meets before its products, to await its turn
+    if (SHARED_QUERIES) wait_at(3, MATH_WARPS * 32);
     from.keys.receive();
     start_scores();
     yield_turn(warpgroup);
@@ -303,15 +273,13 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
 }
 
 constexpr int THREADS = 128 + MATH_WARPS * 32;
-constexpr int FEEDER_REGISTERS = TURNING_WARPS ? 104 : CODED ? 72 : 40;  // the other two warpgroups share the rest
 
 template <class Softmax>
 INLINE void run_pipeline(const PrefillArgs& args) {
     __shared__ Barriers<QUERY_STAGES> query_barriers;
     __shared__ Barriers<CACHE_STAGES> key_barriers, value_barriers;
     if (threadIdx.x == 0) {
-        query_barriers.init(max(TURNING_WARPS * 32, 1));
-        key_barriers.init(FEEDERS), value_barriers.init(FEEDERS);
+        query_barriers.init(1), key_barriers.init(FEEDERS), value_barriers.init(FEEDERS);
         publish_barriers();
     }
     __syncthreads();
@@ -323,12 +291,10 @@ INLINE void run_pipeline(const PrefillArgs& args) {
                          {value_barriers, tiles + QueryChannel::BYTES + CacheChannel::BYTES}};
     const int warp = warp_index() - 4;
     if (warp < 0) {
-        shrink_registers<FEEDER_REGISTERS>();
+        shrink_registers<CODED ? 72 : 40>();
         if (threadIdx.x < FEEDERS) for_each_job(args, [&](const PrefillJob& job) { feed(args, job, channels); });
-        else if (const int turner = warp + TURNING_WARPS; turner >= 0)
-            for_each_job(args, [&](const PrefillJob& job) { feed_queries(args, job, channels.queries, turner); });
     } else {
-        grow_registers<252 - FEEDER_REGISTERS / 2>();
+        grow_registers<CODED ? 216 : 232>();
         if (warp >= 4) yield_turn(1);  // warpgroup 0 goes first
         for_each_job(args, [&](const PrefillJob& job) { attend<Softmax>(args.layer, job, channels, warp); });
         if (warp < 4) await_turn(0);  // takes the last turn that was yielded
