@@ -1,11 +1,13 @@
-"""Times every tiling of the Hopper GEMM inside whole layers, and fits the cost model that chooses among them.
+"""Times every tiling of our GEMM inside whole layers, and fits the cost model that chooses among them.
 
     python -m bench.tilings measure --out plain.json
     python -m bench.tilings measure llama-3.1-8b --weights int4 --tokens 8 32 --out int4.json
     python -m bench.tilings fit int4.json plain.json
+    TMCY_PORTABLE=1 python -m bench.tilings measure --tokens 8 16 32 64 --out portable.json
 
 A product's best tiling depends on its neighbours, since kernels overlap. So a layer's products are varied
-one at a time, each keeping its best. `fit` needs no GPU, and prints constants for `tiling.Costs`.
+one at a time, each keeping its best. `fit` needs no GPU, and prints the `Costs` of tiling.py,
+or of portable_tiling.py if that is what was measured.
 """
 
 from __future__ import annotations
@@ -16,15 +18,16 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 
 from tmcy.backend.attention import AttentionParams
-from tmcy.backend.gpu import variants
+from tmcy.backend.gpu import portable_tiling, variants
+from tmcy.backend.gpu import tiling as hopper_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
-from tmcy.backend.gpu.tiling import COSTS, HOPPER_BLOCK_MS, Costs, GemmProblem, Tiling, candidates, estimate
+from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling
 from tmcy.backend.model_ops import Activation, AddResidual, ExpertWeights, Gate, Linear, Norm, Store
 from tmcy.backend.quantized import Fp8, Int4, WeightFormat
 
@@ -96,7 +99,26 @@ def layer_timer(bench: Bench, shape: Shape, ops: Any) -> Callable[[int], Callabl
     return timer
 
 
-def trials(bench: Bench, shape: Shape, counts: list[int]) -> Iterator[Trial]:
+class Model(NamedTuple):
+    """A kernel's cost model, for the card that was measured."""
+
+    hopper: bool
+    card: portable_tiling.Card
+
+    @property
+    def costs(self) -> hopper_tiling.Costs | portable_tiling.Costs:
+        return hopper_tiling.COSTS if self.hopper else portable_tiling.COSTS
+
+    def candidates(self, problem: GemmProblem) -> Iterator[Tiling]:
+        return hopper_tiling.candidates(problem) if self.hopper else portable_tiling.candidates(problem, self.card)
+
+    def estimate(self, problem: GemmProblem, tiling: Tiling, costs: Any) -> float:
+        if self.hopper:
+            return hopper_tiling.estimate(problem, tiling, self.card.multiprocessors, hopper_tiling.Costs(*costs))
+        return portable_tiling.estimate(problem, tiling, self.card, portable_tiling.Costs(*costs))
+
+
+def trials(bench: Bench, model: Model, shape: Shape, counts: list[int]) -> Iterator[Trial]:
     ops, launcher = bench.device.model_ops(shape.gemms, bench.arena, max_tokens=256), bench.device.launcher
     timer, rule = layer_timer(bench, shape, ops), ops.dispatch.gemm.tiling
     chosen: dict[GemmProblem, Tiling] = {}
@@ -105,7 +127,7 @@ def trials(bench: Bench, shape: Shape, counts: list[int]) -> Iterator[Trial]:
             chosen.clear()
             by_rule = (stopwatch := timer(tokens))()
             for problem in list(chosen):
-                times = dict.fromkeys(candidates(problem), 0.0)
+                times = dict.fromkeys(model.candidates(problem), 0.0)
                 launcher.load(variants.gemm(launcher.target, shape.gemms.dtype, tiling) for tiling in times)
                 for tiling in times:
                     chosen[problem] = tiling
@@ -118,24 +140,26 @@ def trials(bench: Bench, shape: Shape, counts: list[int]) -> Iterator[Trial]:
 
 
 def measure(options: argparse.Namespace) -> None:
-    from bench.kernels import SHAPES, Bench
+    from bench.kernels import SHAPES, Bench, Shape
     from tmcy.backend.gpu.device import CudaDevice
 
     shapes = SHAPES | {name: Shape(*sizes) for name, sizes in MORE_SHAPES.items()}
     if unknown := set(options.shapes) - set(shapes):
         raise SystemExit(f"there is no shape {unknown.pop()}; the shapes are {', '.join(shapes)}")
     device, found = CudaDevice(), []
+    launcher = device.launcher
+    card = portable_tiling.Card(launcher.multiprocessors, launcher.shared_bytes_per_multiprocessor)
+    model = Model(launcher.target.hopper, card)
     for name in options.shapes or shapes:
         print(name)
         shape = shapes[name]._replace(format=FORMATS[options.weights])
         with device.activate(), closing(device.arena()) as arena:
-            found += [
-                (problem, list(times.items())) for problem, times in trials(Bench(device, arena), shape, options.tokens)
-            ]
-    options.out.write_text(json.dumps({"multiprocessors": device.launcher.multiprocessors, "trials": found}))
+            timed = trials(Bench(device, arena), model, shape, options.tokens)
+            found += [(problem, list(times.items())) for problem, times in timed]
+    options.out.write_text(json.dumps({"hopper": model.hopper, "card": card, "trials": found}))
 
 
-def regrets(records: list[dict[str, Any]], population: np.ndarray) -> np.ndarray:
+def regrets(model: Model, records: list[dict[str, Any]], population: np.ndarray) -> np.ndarray:
     """For each column of constants, the share of a layer's time that its choice for one product loses, on average."""
     losses = []
     for record in records:
@@ -143,7 +167,7 @@ def regrets(records: list[dict[str, Any]], population: np.ndarray) -> np.ndarray
             problem = GemmProblem(tokens, height, depth, KernelFormat(*format), experts)
             times = np.array([time for _, time in timed])
             tilings = [Tiling(problem.format, *fields[1:]) for fields, _ in timed]
-            scores = [estimate(problem, tiling, record["multiprocessors"], Costs(*population)) for tiling in tilings]
+            scores = [model.estimate(problem, tiling, population) for tiling in tilings]
             losses.append(times[np.argmin(scores, axis=0)] / times.min() - 1)
     return np.mean(losses, axis=0)
 
@@ -151,13 +175,14 @@ def regrets(records: list[dict[str, Any]], population: np.ndarray) -> np.ndarray
 def fit(options: argparse.Namespace) -> None:
     """The cross-entropy method, on the constants' logarithms and starting from today's."""
     records, rng = [json.loads(path.read_text()) for path in options.files], np.random.default_rng(0)
-    mean, spread = np.log(COSTS)[:, None], np.full((len(COSTS), 1), 0.3)
+    model = Model(records[0]["hopper"], portable_tiling.Card(*records[0]["card"]))
+    mean, spread = np.log(model.costs)[:, None], np.full((len(model.costs), 1), 0.3)
     for _ in range(options.rounds):
-        population = mean + spread * rng.standard_normal((len(COSTS), 300))
-        elite = population[:, np.argsort(regrets(records, np.exp(population)))[:30]]
+        population = mean + spread * rng.standard_normal((len(mean), 300))
+        elite = population[:, np.argsort(regrets(model, records, np.exp(population)))[:30]]
         mean, spread = elite.mean(axis=1, keepdims=True), elite.std(axis=1, keepdims=True)
-    fitted = Costs(*(float(f"{value:.2g}") for value in np.exp(mean[:, 0])))
-    before, after = regrets(records, np.array([COSTS, fitted]).T)
+    fitted = type(model.costs)(*(float(f"{value:.2g}") for value in np.exp(mean[:, 0])))
+    before, after = regrets(model, records, np.array([model.costs, fitted]).T)
     print(f"{fitted}\nloss for each product: {before:.2%} today, {after:.2%} with these")
 
 

@@ -2,11 +2,12 @@
 // the new tokens' norms, RoPE and cache write. The cost is reading the cache. With BIDIRECTIONAL,
 // a new token sees the later ones too.
 //
-// Grid: (KV heads × ROW_TILES, work items). An item is an even share of the keys that a sequence sees.
-// The rows of a product are a KV head's queries, token after token, and a tile is 16 or 32 of them.
-// Tiles run side by side, so all but one find the cache in L2.
-// Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in one slice of the head, and brings
-// them through a ring of its own. With a single slice, warps meet only at the start and the end.
+// Grid: (KV heads × ROW_TILES, work items × pieces). An item is an even share of the keys that a sequence sees.
+// The host sizes items for the layer with the most KV heads. Another may cut each into pieces, which then count as
+// items. The rows of a product are a KV head's queries, token after token, and a tile is 16 or 32 of them. Tiles run
+// side by side, so all but one find the cache in L2. Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in
+// one slice of the head, and brings them through a ring of its own. With a single slice, warps meet only at the start
+// and the end.
 //
 // Warps merge through shared memory. A sequence's items merge through `partials`: the last to arrive
 // adds them all up in order, so the result does not depend on which one that is.
@@ -22,6 +23,7 @@ struct DecodeArgs {
     int* arrivals;    // [items][KV heads][ROW_TILES], zero between kernels
     const SharedPrefix* prefixes;
     const float* shared_records;
+    int pieces;
 };
 
 constexpr int WARPS = 4;
@@ -50,7 +52,7 @@ struct DecodeJob {
 // The new tokens, normed and rotated. They follow the rings in shared memory.
 struct NewTokens {
     u8 queries[TILE_ROWS * STORED_DIM * 2];  // a swizzled tile
-    Cell cells[MAX_TOKENS][2];        // keys and values
+    Cell cells[MAX_TOKENS][2];               // keys and values
 };
 
 // One of the heads that a block prepares: first its rows, then each new token's key and value.
@@ -169,7 +171,7 @@ INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const 
         }
         sum.merge(parts);
         if (SHARING && job.work.split == 0) {
-            const SharedPrefix prefix = args.prefixes[item];
+            const SharedPrefix prefix = args.prefixes[item / args.pieces];
             const int head = job.kv_head * job.group + job.member(row);
             merge_records<BATCH>(sum, prefix.shares, first, [&](int share) {
                 const i64 index = prefix.first_record + share * job.work.count + job.token(row);
@@ -193,11 +195,13 @@ INLINE void merge_and_write(const DecodeArgs& args, const DecodeJob& job, const 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     attend_decode(const __grid_constant__ DecodeArgs args) {
     const Layer& layer = args.layer;
-    DecodeWork work = args.work[blockIdx.y];
+    const int listed = blockIdx.y / args.pieces;
+    DecodeWork work = args.work[listed];
+    work.split = work.split * args.pieces + blockIdx.y % args.pieces, work.splits *= args.pieces;
     if (MAX_TOKENS == 1) work.count = 1;
     const int first_row = blockIdx.x % ROW_TILES * TILE_ROWS;
     const DecodeJob job = {work, int(blockIdx.x / ROW_TILES), layer.group, first_row,
-                     min(work.count * layer.group - first_row, TILE_ROWS)};
+                           min(work.count * layer.group - first_row, TILE_ROWS)};
     start_next_kernel();
     if (work.splits == 0 || job.rows <= 0) {
         if (blockIdx.y == 0) wait_for_inputs();
@@ -208,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     const int own_keys = (warp - slice * KEY_WARPS) * KEYS, length = work.position + work.count;
     const int cached = WRITES_CACHE ? work.position : length;
     const int first_step =
-        SHARING ? args.prefixes[blockIdx.y].blocks * SLICES : layer.first_visible(work.position) / STEP_KEYS;
+        SHARING ? args.prefixes[listed].blocks * SLICES : layer.first_visible(work.position) / STEP_KEYS;
     const int steps = (length - 1) / STEP_KEYS + 1 - first_step;
     const int begin = first_step + steps * work.split / work.splits;
     const int end = first_step + steps * (work.split + 1) / work.splits;

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from bench import adapters, chart, drafting, features, host, long_prompt, perplexity, run, suite
+from bench import adapters, chart, drafting, features, host, long_prompt, perplexity, run, suite, tilings
 from bench.checkpoints import write_weights
 from bench.roofline import roofline
 from bench.tokenizer import write_tokenizer
@@ -182,3 +182,14 @@ def test_drafting_is_measured(tiny_chat, options, tmp_path):
     drafting.main([*options, *models, "--tokens", "6", "--runs", "1"])
     figures = json.loads(next(tmp_path.rglob("drafting-*.json")).read_text())["figures"]
     assert figures["plain"]["editing"]["tokens_per_step"] == 1 < figures["draft_model"]["editing"]["tokens_per_step"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_tilings_are_measured_and_fitted(tmp_path, monkeypatch, capsys, portable):
+    monkeypatch.setenv("TMCY_PORTABLE", portable)
+    tilings.main(["measure", "smollm2-135m", "--tokens", "8", "--out", str(tmp_path / "times.json")])
+    trials = json.loads((tmp_path / "times.json").read_text())["trials"]
+    assert [problem[1:3] for problem, _ in trials] == [[960, 576], [576, 576], [3072, 576], [576, 1536]]
+    tilings.main(["fit", str(tmp_path / "times.json"), "--rounds", "1"])
+    assert "Costs(" in capsys.readouterr().out

@@ -16,7 +16,7 @@ def shape_of(rig, heads, kv_heads, head_dim, rotary_dim=None, **others):
     )
 
 
-def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_blocks=0, write_alone=False):
+def check(rig, sequences, shape, params, *, splits=1, pieces=1, query_tokens=1, skipped_blocks=0, write_alone=False):
     """Runs the steps on a cache of NaN with shuffled blocks, which the GPU keeps after `skipped_blocks` others.
 
     A layer that only reads the cache follows one that writes it, which with `write_alone` does nothing else.
@@ -43,6 +43,8 @@ def check(rig, sequences, shape, params, *, splits=1, query_tokens=1, skipped_bl
         own_params, outs = side.put(params), []
         for qkvs, rotary, plan in steps:
             plan = side.put(replace(plan, blocks=plan.blocks + np.int32(skipped)))
+            for ops in layers:  # a layer that has room for more items cuts them into pieces
+                ops.split_policy = replace(ops.split_policy, items=pieces * len(plan.decode_work))
             rotary = side.put_exact(rotary) if shape.rotary_dim else None
             arrays = [(side.put(qkv), side.nans(len(qkv), shape.heads * shape.head_dim)) for qkv in qkvs]
             for ops, (qkv, out) in zip(layers, arrays, strict=True):
@@ -107,6 +109,13 @@ def test_rows_in_several_tiles(fine_rig, heads, kv_heads, window):
     shape, params = shape_of(fine_rig, heads, kv_heads, 64), AttentionParams(0.125, window)
     check(fine_rig, DRAFTS, shape, params, splits=5, query_tokens=8)
     check(fine_rig, EDGES[:5], shape, params, splits=2)
+
+
+@pytest.mark.parametrize(("head_dim", "splits", "window"), [(128, 1, 0), (512, 3, 0), (64, 2, 100)])
+def test_items_cut_into_pieces(fine_rig, head_dim, splits, window):
+    shape, params = shape_of(fine_rig, 8, 2, head_dim), AttentionParams(head_dim**-0.5, window)
+    check(fine_rig, EDGES, shape, params, splits=splits, pieces=2)
+    check(fine_rig, DRAFTS, shape, params, splits=splits, pieces=3, query_tokens=8)
 
 
 def test_sixteen_tokens_a_row(untyped_rig):

@@ -19,12 +19,13 @@ from tmcy.backend.gpu.invariant import tiling as invariant
 from tmcy.backend.gpu.invariant.attention_tiling import invariant_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.latent_tiling import latent_tiling
-from tmcy.backend.gpu.portable_tiling import PORTABLE_BLOCK_MS, portable_tiling
+from tmcy.backend.gpu.portable_tiling import PORTABLE_BLOCK_MS, Card, portable_tiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, hopper_tiling
 from tmcy.backend.latent_attention import LatentShape
 from tmcy.backend.model_ops import Activation, Routing
 
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
+A100 = Card(108, 164 << 10)
 SMALL = variants.rowwise(BF16)
 NEVER_OVERLAP = {  # these are launched with overlap=False, so they need not wait
     *("convert", "extremes", "flag_non_finite", "fill_normal", "pack_int4", "pack_fp4", "pack_fp8"),
@@ -72,11 +73,11 @@ def every_variant(target):
     ]
     for tokens in HOPPER_BLOCK_MS if target.hopper else PORTABLE_BLOCK_MS:
         problem = GemmProblem(tokens, 28672, 4096, next(formats))
-        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, 132)
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, A100)
         found.append(variants.gemm(target, next(dtypes), tiling))
     for m, dtype, activation in (8, BF16, Activation.CLAMPED_SWIGLU), (32, FP16, Activation.GELU_TANH):
         problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32 if m == 8 else 16, floats=True))
-        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, 132)
+        tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, A100)
         found.append(variants.gemm(target, dtype, tiling, activation))
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 PREPARE_TOKENS = 4  # to a thread block
+MAX_PIECES = 3  # of a work item. More would take longer to merge than they save
 MIN_SAVED_BYTES = 64 << 20  # of a layer's cache. For less, L2 serves shared prefixes as fast as another kernel would
 
 
@@ -199,8 +200,9 @@ class CudaAttentionOps(CudaPagedOps):
 
     def _attend_decode(self, layer: dict[str, Any], shared: SharedPrefixes | None, plan: StepPlan) -> None:
         decode = self._decode_one if plan.max_query_tokens == 1 else self._decode_several
+        pieces = min(max(self.split_policy.items // len(plan.decode_work), 1), MAX_PIECES)
         self._launcher.kernel(decode.after_sharing if shared else decode.variant, "attend_decode")(
-            (self._shape.kv_heads * decode.row_tiles, len(plan.decode_work)),
+            (self._shape.kv_heads * decode.row_tiles, len(plan.decode_work) * pieces),
             128,
             shared_bytes=decode.shared_bytes,
             work=plan.decode_work,
@@ -208,5 +210,6 @@ class CudaAttentionOps(CudaPagedOps):
             shared_records=self._shared_records,
             partials=self._partials,
             arrivals=self._arrivals,
+            pieces=pieces,
             **layer,
         )

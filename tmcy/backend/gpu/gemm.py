@@ -12,7 +12,7 @@ from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.compiler import Variant
 from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.portable_tiling import MAX_TILE_SUMS, PORTABLE_BLOCK_MS, SPLIT_BLOCKS, portable_tiling
+from tmcy.backend.gpu.portable_tiling import MAX_TILE_SUMS, PORTABLE_BLOCK_MS, SPLIT_BLOCKS, Card, portable_tiling
 from tmcy.backend.gpu.quantized import format_of, scale_fields
 from tmcy.backend.gpu.slabs import SLAB_ROW_BYTES
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering, hopper_block_ms, hopper_tiling
@@ -22,6 +22,8 @@ from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Activation, Linear, Norm
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.rounding import ceil_div
+
+KNOB = [1 << 20, 0]
 
 
 class Mode(IntEnum):
@@ -86,6 +88,7 @@ class Gemm:
     def __init__(self, launcher: Launcher, dtype: np.dtype, arena: Arena) -> None:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
+        self.card = Card(launcher.multiprocessors, launcher.shared_bytes_per_multiprocessor)
         self._variants: dict[tuple[Tiling, Activation], Variant] = {}
         if not self._hopper:
             blocks = SPLIT_BLOCKS * launcher.multiprocessors
@@ -106,7 +109,9 @@ class Gemm:
         """Token counts are rounded up to a few, so that there are few kernels to compile."""
         counts = (*HOPPER_BLOCK_MS, 384, 512)
         problem = problem._replace(m=covering(counts, problem.m))
-        return (hopper_tiling if self._hopper else portable_tiling)(problem, self._launcher.multiprocessors)
+        return (
+            hopper_tiling(problem, self.card.multiprocessors) if self._hopper else portable_tiling(problem, self.card)
+        )
 
     def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
         tiling = self.tiling(problem)
@@ -177,11 +182,15 @@ class Gemm:
         kernel(
             (cluster, ceil_div(row_tiles, tiling.sharers), token_tiles),
             tiling.threads,
-            shared_bytes=tiling.shared_bytes(),
+            shared_bytes=(
+                tiling._replace(stages=min(tiling.stages, max(2, KNOB[0] // tiling.stage_bytes)))
+                if addend and KNOB[1]
+                else tiling
+            ).shared_bytes(),
             cluster=cluster,
             weights=_weight_map(matrix, tiling, experts * halves, halves),
             inputs=token_map(x, rows=tiling.block_m, slabs=tiling.slabs),
-            stages=tiling.stages,
+            stages=min(tiling.stages, max(2, KNOB[0] // tiling.stage_bytes)) if addend else tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
             progress=addend and addend.progress,

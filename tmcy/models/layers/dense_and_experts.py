@@ -46,8 +46,9 @@ class DenseAndExpertsBlock:
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         assert isinstance(epilogue, AddResidual)
+        experts_input = Normed(step.residual, self.before_experts)
+        logits = self.experts.route(experts_input, step)
         dense = self.dense.forward(x, step, Store(step.buffers[self.dense_output]))
-        x = Normed(step.residual, self.before_experts)
-        experts = self.experts.forward(x, step, Store(step.buffers[self.experts_output]))
+        experts = self.experts.mix(experts_input, logits, step, Store(step.buffers[self.experts_output]))
         total = NormedSum(Normed(dense, self.after_dense), Normed(experts, self.after_experts))
         return step.ops.add_residual(total, epilogue)

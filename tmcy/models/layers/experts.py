@@ -96,9 +96,15 @@ class ExpertsBlock:
     shared_output: Scratch
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+        return self.mix(x, self.route(x, step), step, epilogue)
+
+    def route(self, x: Operand, step: Step) -> Operand:
+        """The router's logits. They are best computed before a dense FFN, whose weights load meanwhile."""
+        routed = Normed(step.residual, self.router_norm) if self.router_norm else x
+        return step.ops.project(routed, self.router, Store(step.buffers[self.logits]))
+
+    def mix(self, x: Operand, logits: Operand, step: Step, epilogue: Epilogue) -> Operand:
         ops, shared = step.ops, None
         if self.shared:
             shared = ops.project(self.shared.gated(x, step), self.shared.down, Store(step.buffers[self.shared_output]))
-        routed = Normed(step.residual, self.router_norm) if self.router_norm else x
-        logits = ops.project(routed, self.router, Store(step.buffers[self.logits]))
         return step.summed(ops.mix_experts, x, logits, self.experts, shared, step.plans[0], epilogue=epilogue)
