@@ -4,6 +4,8 @@
 //   dispatch: the queues are laid end to end, filled with normed tokens and cut into tiles;
 //   combine:  each token adds up its experts' outputs, best first.
 //
+// For up to FEW_TOKENS, `choose_and_dispatch` does the first two in one kernel.
+//
 // Places come from atomic counters, so they vary from run to run. Results do not: a GEMM treats every
 // token of a tile alike.
 #include "common/keys.cuh"
@@ -28,14 +30,18 @@ struct Routing {
     int token_count;
 };
 
-struct ChooseArgs {
-    Routing routing;
+struct Router {
     const Token* tokens;
     const float* selection_bias;  // [EXPERTS], or null; with SIGMOID
     const float* expert_scales;   // [EXPERTS], or null
     int renormalize;
     float scale;
     float logit_scale;
+};
+
+struct ChooseArgs {
+    Routing routing;
+    Router router;
 };
 
 INLINE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
@@ -80,19 +86,9 @@ INLINE void keep_best_groups(u32 (&keys)[OWN]) {
     for (int i = 0; i < OWN; ++i) keys[i] = kept >> min((i * 32 + lane) / SIZE, 31) & 1 ? keys[i] : 0;
 }
 
-// Grid: tokens, four to a block. A warp owns a token; lane l holds experts l, l + 32, ... and choice l.
-extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__ ChooseArgs args) {
-    const Routing& routing = args.routing;
-    const int token = blockIdx.x * 4 + threadIdx.x / 32, lane = lane_index();
-    start_next_kernel();
-    const bool real = token < routing.token_count && args.tokens[token].slot != PADDING;
-    wait_for_inputs();
-    Choice* choice = routing.choices + token * CHOSEN + lane;
-    if (!real) {
-        if (token < routing.token_count && lane < CHOSEN) choice->expert = PADDING;
-        return;
-    }
-
+// A warp chooses for a token, and counts its choices. Lane l holds experts l, l + 32, ... and returns choice l.
+INLINE Choice choose_experts(const Routing& routing, const Router& router, int token, int* counts) {
+    const int lane = lane_index();
     // The softmax keeps the order of the logits, so those serve as its keys.
     const float* row = routing.logits + i64(token) * routing.logit_stride;
     u32 keys[OWN];  // 0 for no expert, or one that is taken
@@ -100,8 +96,8 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
         const bool exists = i * 32 + lane < EXPERTS;
-        logits[i] = exists ? row[i * 32 + lane] * args.logit_scale : -INF;
-        const float bias = SIGMOID && exists && args.selection_bias ? args.selection_bias[i * 32 + lane] : 0;
+        logits[i] = exists ? row[i * 32 + lane] * router.logit_scale : -INF;
+        const float bias = SIGMOID && exists && router.selection_bias ? router.selection_bias[i * 32 + lane] : 0;
         keys[i] = exists ? key_of(SIGMOID ? sigmoid(logits[i]) + bias : logits[i]) : 0;
     }
     if (TOP_GROUPS < GROUPS) keep_best_groups(keys);
@@ -115,24 +111,36 @@ extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__
         if (rank == lane) own_expert = best.expert, own_logit = logit_of(best.key);
     }
 
-    const int place = lane < CHOSEN ? atomicAdd(routing.counts + own_expert, 1) : 0;
-    const float scale = args.scale * (args.expert_scales ? args.expert_scales[own_expert] : 1);
+    const int place = lane < CHOSEN ? atomicAdd(counts + own_expert, 1) : 0;
+    const float scale = router.scale * (router.expert_scales ? router.expert_scales[own_expert] : 1);
     float own_mass, total;
     if (SIGMOID) {
-        own_mass = lane < CHOSEN ? sigmoid(row[own_expert] * args.logit_scale) : 0;
-        total = args.renormalize ? sum_over_lanes(own_mass) + 1e-20f : 1;
+        own_mass = lane < CHOSEN ? sigmoid(row[own_expert] * router.logit_scale) : 0;
+        total = router.renormalize ? sum_over_lanes(own_mass) + 1e-20f : 1;
     } else {
         float all_mass = 0;
 #pragma unroll
         for (int i = 0; i < OWN; ++i) all_mass += __expf(logits[i] - top);
         own_mass = __expf(own_logit - top);
-        total = sum_over_lanes(args.renormalize ? own_mass : all_mass);
+        total = sum_over_lanes(router.renormalize ? own_mass : all_mass);
     }
-    if (lane < CHOSEN) *choice = {own_expert, place, own_mass / total * scale};
+    return {own_expert, place, own_mass / total * scale};
+}
+
+// Grid: tokens, four to a block.
+extern "C" __global__ void __launch_bounds__(128) choose(const __grid_constant__ ChooseArgs args) {
+    const Routing& routing = args.routing;
+    const int token = blockIdx.x * 4 + threadIdx.x / 32;
+    start_next_kernel();
+    const bool real = token < routing.token_count && args.router.tokens[token].slot != PADDING;
+    wait_for_inputs();
+    const Choice choice = real ? choose_experts(routing, args.router, token, routing.counts) : Choice{PADDING};
+    if (token < routing.token_count && lane_index() < CHOSEN) routing.choices[token * CHOSEN + lane_index()] = choice;
 }
 
 struct DispatchArgs {
     Routing routing;
+    Router router;
     const Half* x;
     RowNorm norm;
     Half* queues;  // [tokens × CHOSEN][width]
@@ -151,19 +159,48 @@ INLINE int sum_before(const int* counts, int end, Measure measure) {
     return __reduce_add_sync(ALL_LANES, sum);
 }
 
+constexpr int FEW_TOKENS = 4;
+
+// Every block routes all the tokens, so that none waits for another. A lane of each warp gets a choice of `token`.
+INLINE Choice route_few(const DispatchArgs& args, int token, u32 real_tokens, int (&counts)[EXPERTS]) {
+    __shared__ Choice chosen[FEW_TOKENS][CHOSEN];
+    for (int each = threadIdx.x / 32; each < args.routing.token_count; each += blockDim.x / 32) {
+        const Choice choice =
+            real_tokens >> each & 1 ? choose_experts(args.routing, args.router, each, counts) : Choice{PADDING};
+        if (lane_index() < CHOSEN) chosen[each][lane_index()] = choice;
+    }
+    __syncthreads();
+    if (token >= args.routing.token_count) return {};
+    Choice own = chosen[token][min(lane_index(), CHOSEN - 1)];
+    own.row = 0;  // the blocks must agree on the places, which their counters do not
+    for (int i = 0; i < token * CHOSEN; ++i) own.row += chosen[i / CHOSEN][i % CHOSEN].expert == own.expert;
+    return own;
+}
+
 // Grid: a block to a token, and then a warp to an expert, to list its tiles.
-extern "C" __global__ void __launch_bounds__(1024) dispatch(const __grid_constant__ DispatchArgs args) {
+template <bool CHOOSES>
+INLINE void fill_queues(const DispatchArgs& args) {
     __shared__ int counts[EXPERTS], rows[CHOSEN];
     const Routing& routing = args.routing;
     const int token = blockIdx.x, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const auto itself = [](int count) { return count; };
     const bool lists = token >= routing.token_count;
     const HeldNorm norm(args.norm, args.width);
+    u32 real_tokens = 0;
+    if (CHOOSES) {
+        real_tokens = __ballot_sync(
+            ALL_LANES, lane_index() < routing.token_count && args.router.tokens[lane_index()].slot != PADDING);
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = 0;
+        __syncthreads();
+    }
     take_turn();
     Choice* choices = routing.choices + token * CHOSEN;
-    const Choice own = lists ? Choice{} : choices[min(lane_index(), CHOSEN - 1)];
     const HeldRow x(lists ? nullptr : args.x + i64(token) * args.width, args.width);
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = routing.counts[expert];
+    const Choice own = CHOOSES ? route_few(args, token, real_tokens, counts)
+                       : lists ? Choice{}
+                               : choices[min(lane_index(), CHOSEN - 1)];
+    for (int expert = threadIdx.x; !CHOOSES && expert < EXPERTS; expert += blockDim.x)
+        counts[expert] = routing.counts[expert];
 
     if (lists) {
         __syncthreads();
@@ -179,16 +216,27 @@ extern "C" __global__ void __launch_bounds__(1024) dispatch(const __grid_constan
         return;
     }
 
-    if (own.expert == PADDING) return;
+    if (own.expert == PADDING) {
+        if (CHOOSES && threadIdx.x < CHOSEN) choices[threadIdx.x] = own;
+        return;
+    }
     __syncthreads();
     for (int rank = warp; rank < CHOSEN; rank += warps) {
         const int first_row = sum_before(counts, __shfl_sync(ALL_LANES, own.expert, rank), itself);
-        if (lane_index() == rank) rows[rank] = choices[rank].row = first_row + own.row;
+        if (lane_index() == rank) choices[rank] = {own.expert, rows[rank] = first_row + own.row, own.weight};
     }
     norm.apply(x, [&](int column, const float (&y)[8]) {
 #pragma unroll
         for (int rank = 0; rank < CHOSEN; ++rank) store(args.queues + i64(rows[rank]) * args.width + column, pack(y));
     });
+}
+
+extern "C" __global__ void __launch_bounds__(1024) dispatch(const __grid_constant__ DispatchArgs args) {
+    fill_queues<false>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) choose_and_dispatch(const __grid_constant__ DispatchArgs args) {
+    fill_queues<true>(args);
 }
 
 struct CombineArgs {

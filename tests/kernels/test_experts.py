@@ -52,7 +52,7 @@ def test_mixture(rig, experts, chosen, shared, format):
     ]
     matrices = [rig.normal(*size, std=size[1] ** -0.5) for size in sizes]
     norm, next_norm = Norm(np.ones(HIDDEN, np.float32), 1e-5), Norm(rig.normal(HIDDEN, mean=1, std=0.1), 1e-5)
-    inputs = [routed_inputs(rig, tokens, experts) for tokens in (2, 9, 70, 300)]
+    inputs = [routed_inputs(rig, tokens, experts) for tokens in (2, 4, 5, 9, 70, 300)]
 
     def run(side):
         def linear(matrix):

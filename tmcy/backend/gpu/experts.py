@@ -22,7 +22,8 @@ from tmcy.backend.model_ops import Activation, AddResidual, ExpertWeights, GemmS
 from tmcy.backend.rounding import ceil_div
 
 MAX_CHOSEN = MAX_GROUPS = 32  # a lane to each
-MAX_BLOCK_M = 128  # a larger tile wastes more on each queue's end than it gains
+FEW_TOKENS = 4
+MAX_BLOCK_M = 192  # a larger tile wastes more on each queue's end than it gains
 
 
 class ExpertMixer:
@@ -80,18 +81,17 @@ class ExpertMixer:
             "logit_stride": logits.shape[1],
             "token_count": tokens,
         }
-        self._launcher.kernel(variant, "choose")(
-            (ceil_div(tokens, 4),),
-            128,
-            tokens=plan.tokens,
-            selection_bias=experts.selection_bias,
-            renormalize=routing.renormalize,
-            expert_scales=experts.scales,
-            scale=routing.scale,
-            logit_scale=routing.logit_scale,
-            **routed,
-        )
-        self._run_chosen(x, experts, variant, routed)
+        router = {
+            "tokens": plan.tokens,
+            "selection_bias": experts.selection_bias,
+            "renormalize": routing.renormalize,
+            "expert_scales": experts.scales,
+            "scale": routing.scale,
+            "logit_scale": routing.logit_scale,
+        }
+        if tokens > FEW_TOKENS:
+            self._launcher.kernel(variant, "choose")((ceil_div(tokens, 4),), 128, **router, **routed)
+        self._run_chosen(x, experts, variant, router | routed)
 
         out, norm = epilogue[0], epilogue.norm if isinstance(epilogue, AddResidual) else None
         normed = dispatch.normed[:tokens] if norm and tokens <= dispatch.own_gemm_limit else None
@@ -117,7 +117,7 @@ class ExpertMixer:
         rows = tokens * routing.top_k
         block_m, busy = self._expect(tokens, routing, KernelFormat.of(format_of(experts.gate_up.weight)))
         tiles = self._tiles[: min(rows, routing.experts + rows // block_m)]
-        self._launcher.kernel(variant, "dispatch")(
+        self._launcher.kernel(variant, "dispatch" if tokens > FEW_TOKENS else "choose_and_dispatch")(
             (tokens + routing.experts // (threads // 32) + 1,),
             threads,
             x=x.array,
