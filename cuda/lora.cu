@@ -17,8 +17,7 @@ constexpr int RANK_UNIT = 16;
 constexpr int WINDOW_ROWS = 64;
 constexpr int NO_TOKEN = -1;
 constexpr int MAX_SPLITS = 8;
-constexpr int WARPS = 4;            // in a block of `shrink` or `expand`
-constexpr int RESIDENT_BLOCKS = 5;  // of `shrink` on an SM, which bounds their registers
+constexpr int WARPS = 4;  // in a block of `shrink` or `expand`
 
 // One projection of an adapter. An adapter is an array of these; `ranks` is 0 where it changes nothing.
 struct LoraMatrices {
@@ -102,8 +101,8 @@ extern "C" __global__ void group_tokens(const __grid_constant__ GroupArgs args) 
 // What `shrink` and `expand` both take. The groups and the adapters were finished before the step's embedding,
 // so they may be read before the inputs are ready.
 //
-// Beside a GEMM, every load queues behind its weights. So both kernels fetch the adapter ahead, and after the
-// wait they issue their loads in few rounds.
+// A block of each fits in the registers that one of the GEMM leaves. Beside a GEMM, every load queues behind its
+// weights. So both kernels fetch the adapter ahead, and after the wait they issue their loads in few rounds.
 struct Projection {
     const TokenGroup* groups;
     const int* group_count;
@@ -150,9 +149,11 @@ constexpr int STEPS_IN_FLIGHT = 4;
 constexpr int RANK_PAIRS = RANK_UNIT / 2;
 
 // A warp's products of two tokens' rows for each quad with 16 rows of A, over the inputs [first, end).
+// It calls `meanwhile` once, after the wait, while its first loads are under way.
+template <class Meanwhile>
 INLINE void multiply_inputs(float (&sums)[8], const Half* low, const Half* high, const Half* a, int depth, int first,
-                            int end) {
-    for (int k = first; k < end; k += STEPS_IN_FLIGHT * STEP) {
+                            int end, Meanwhile meanwhile) {
+    for (int k = first; k < end || k == first; k += STEPS_IN_FLIGHT * STEP) {
         const int own = k + lane_index() % 4 * 8;
         Packed<8> x[STEPS_IN_FLIGHT][2] = {}, w[STEPS_IN_FLIGHT][2] = {};
 #pragma unroll
@@ -166,6 +167,7 @@ INLINE void multiply_inputs(float (&sums)[8], const Half* low, const Half* high,
             if (low && k + s * STEP < end) x[s][0] = load<8>(low + own + s * STEP);
             if (high && k + s * STEP < end) x[s][1] = load<8>(high + own + s * STEP);
         }
+        if (k == first) meanwhile();
 #pragma unroll
         for (int s = 0; s < STEPS_IN_FLIGHT; ++s)
 #pragma unroll
@@ -177,25 +179,24 @@ INLINE void multiply_inputs(float (&sums)[8], const Half* low, const Half* high,
     }
 }
 
-// The factor that ends a split norm. The lanes that share a token sit side by side.
-INLINE float norm_factor(const ShrinkArgs& args, int token) {
+// A lane's share of 64 of a token's sums of squares, from `first` on. The lanes that share a token sit side by side.
+INLINE float add_squares(const ShrinkArgs& args, int token, int first) {
     float sum = 0;
-    for (int first = threadIdx.x % RANK_PAIRS; token != NO_TOKEN && first < args.square_count; first += 64) {
-        float squares[64 / RANK_PAIRS] = {};
 #pragma unroll
-        for (int i = 0; i < 64; i += RANK_PAIRS)
-            if (first + i < args.square_count)
-                squares[i / RANK_PAIRS] = args.squares[token * args.square_stride + first + i];
-        for (const float square : squares) sum += square;
+    for (int half = 0; half < 2; ++half) {
+        const int j = first + half * 32 + threadIdx.x % RANK_PAIRS * 4,
+                  left = token == NO_TOKEN ? 0 : args.square_count - j;
+        const float4 s =
+            left > 0 ? *reinterpret_cast<const float4*>(args.squares + token * args.square_stride + j) : float4{};
+        sum += s.x + (left > 1 ? s.y : 0) + (left > 2 ? s.z : 0) + (left > 3 ? s.w : 0);
     }
-    return rsqrtf(sum_over_lanes<RANK_PAIRS>(sum) / args.depth);
+    return sum;
 }
 
 // A block takes one group, 16 ranks and one split of the inputs at a time. Its warps divide those inputs, and add
 // up their sums in turn, in little enough shared memory to fit beside a GEMM. Then a thread writes two ranks of
 // one token. Block 0 only announces x.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
-    shrink(const __grid_constant__ ShrinkArgs args) {
+extern "C" __global__ void __maxnreg__(104) shrink(const __grid_constant__ ShrinkArgs args) {
     __shared__ float2 totals[GROUP_TOKENS][RANK_PAIRS];
     const Projection& p = args.projection;
     const int warp = warp_index(), quad = lane_index() / 4, depth = args.depth;
@@ -219,10 +220,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
             if (p.max_splits > 1)
                 for (int k = first + lane_index() / RANK_UNIT * 64; k < end; k += 2 * 64)
                     prefetch_line(a + lane_index() % RANK_UNIT * depth + k);
-            float scale = m.scales[unit], sums[8] = {};
-            multiply_inputs(sums, low, high, a + quad * depth, depth, first, end);
-            wait_for_inputs();  // a warp's slice may be empty
-            if (args.squares) scale *= norm_factor(args, token);
+            float scale = m.scales[unit], sums[8] = {}, squares = 0;
+            multiply_inputs(sums, low, high, a + quad * depth, depth, first, end,
+                            [&] { squares = add_squares(args, token, 0); });
+            for (int next = 64; next < args.square_count; next += 64) squares += add_squares(args, token, next);
+            if (args.squares) scale *= rsqrtf(sum_over_lanes<RANK_PAIRS>(squares) / depth);
 
             for (int turn = 0; turn < WARPS; ++turn) {
 #pragma unroll
@@ -290,8 +292,7 @@ constexpr int PIECES_IN_FLIGHT = 3;  // a piece is 16 ranks of a window
 
 // A warp takes one group and a run of windows of B. Its rows are dealt to the eight products so that a lane ends
 // with two runs of eight adjacent outputs, for each of two tokens. Tokens that no adapter changes here get zeros.
-// With more registers, a block would not fit on an SM beside one of `shrink` and one of the GEMM.
-extern "C" __global__ void __maxnreg__(152) expand(const __grid_constant__ ExpandArgs args) {
+extern "C" __global__ void __maxnreg__(144) expand(const __grid_constant__ ExpandArgs args) {
     const Projection& p = args.projection;
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, windows = ceil_div(args.outputs, WINDOW_ROWS);
     const int worker = blockIdx.x * WARPS + warp_index(), workers = gridDim.x * WARPS;

@@ -103,7 +103,7 @@ struct TileFinisher {
     int row, output;       // this thread's first, in the tile and in `out`
     int token, end;        // this thread's next batch in the tile, and the end of the block's tokens
     int stride;            // from one of its batches to the next
-    Packed<4> bias = {}, up_bias = {}, gamma = {}, residuals[BATCH] = {};
+    Packed<4> bias = {}, up_bias = {}, gamma = {}, residuals[BATCH] = {}, addends[BATCH], up_addends[BATCH];
 
     // The block is `part` of the `parts` that share the tile's tokens.
     INLINE TileFinisher(const Epilogue& e, int tile, const TokenTile& tokens, int part, int parts)
@@ -141,6 +141,17 @@ struct TileFinisher {
             if (e.mode == ADD && first + i < end) residuals[i] = load<4>(element<Half>(e.out, first + i));
     }
 
+    // And so are addends. Only once they are written.
+    INLINE void fetch_addends(int first) {
+        if (!e.addend) return;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            const Half* addend = e.addend + i64(tile_token + first + i) * e.addend_stride + output;
+            if (first + i < end) addends[i] = load<4>(addend);
+            if (first + i < end && e.mode == GATE) up_addends[i] = load<4>(addend + e.outputs);
+        }
+    }
+
     // `gather(sums, index, tokens)` adds up the partial sums of a batch, from that float index on, of
     // which only the first `tokens` exist. Whole warps call this.
     template <class Gather>
@@ -153,14 +164,7 @@ struct TileFinisher {
 
     // The addend enters before the token's scale, so that a product without one pays only for the test.
     template <Mode MODE>
-    INLINE void start_from_addend(float (&sums)[BATCH][4], float (&ups)[BATCH][4], const float* scales) const {
-        Packed<4> addends[BATCH] = {}, up_addends[BATCH] = {};
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const Half* first = e.addend + i64(tile_token + token + i) * e.addend_stride + output;
-            if (token + i < end) addends[i] = load<4>(first);
-            if (MODE == GATE && token + i < end) up_addends[i] = load<4>(first + e.outputs);
-        }
+    INLINE void start_from_addend(float (&sums)[BATCH][4], float (&ups)[BATCH][4], const float* scales) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const float inverse = MODE == ADD ? 1 : __fdividef(1, scales[min(token + i, BLOCK_M - 1)]);
@@ -170,6 +174,7 @@ struct TileFinisher {
                 if (MODE == GATE) ups[i][j] = up_addends[i][j] * inverse;
             }
         }
+        fetch_addends(token + stride);
     }
 
     template <Mode MODE, class Gather>

@@ -41,7 +41,8 @@ constexpr int MATH_WARPS = BLOCK_N / 16;
 constexpr int THREADS = (MATH_WARPS + 2) * 32;
 constexpr int SUM_REGISTERS = WEIGHT_BITS == 8 ? BLOCK_M : BLOCK_M / 2;
 constexpr bool EARLY_EPILOGUE = SUM_REGISTERS < (WEIGHT_BITS == 16 ? 112 : 32);  // are there registers to fetch into?
-constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 112 ? 1 : 0;                     // while the next is expanded
+constexpr bool EARLY_ADDENDS = EARLY_EPILOGUE && BLOCK_M <= 32;
+constexpr int SLABS_IN_FLIGHT = SUM_REGISTERS < 112 ? 1 : 0;  // while the next is expanded
 constexpr int MAX_STAGES = 16;
 constexpr int L2_AHEAD_BYTES = 4500000;  // what memory delivers between two kernels
 
@@ -224,8 +225,10 @@ INLINE void settle(float (&sums)[BLOCK_M / 2]) {
     }
 }
 
-// Run by each math warp, on its strip of 16 rows.
-INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip) {
+// Run by each math warp, on its strip of 16 rows. It calls `near_end` once, when a few steps are left.
+template <class NearEnd>
+INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Place& place, Ring& ring, int strip,
+                     NearEnd near_end) {
     constexpr int SCALES = WEIGHT_BITS == 8 ? UNITS : 0;
     const UnitScaler scaler(args.scales, place.rows, strip, args.epilogue.depth);
     float2 scales[SCALES + 1], next_scales[SCALES + 1];  // fetched a step ahead
@@ -250,6 +253,7 @@ INLINE void multiply(float (&sums)[BLOCK_M / 2], const GemmArgs& args, const Pla
             next_scales[i] = scaler.fetch((place.first_step + step + 1) * UNITS + i);
         }
         const bool refilled = step + args.stages < place.steps;
+        if (step == max(place.steps - args.stages, 0)) near_end();
         ring.full[cursor.stage].wait(cursor.parity);
         multiply_stage(sums, tile_memory() + cursor.stage * STAGE_BYTES, strip, scales, refilled);
         // Only a stage that will be refilled is released. Nobody would wait for another arrival, and one
@@ -282,7 +286,13 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
+#if WEIGHT_BITS == 16 && BLOCK_M == 32
+#define BOUNDS __maxnreg__(88)  // 96 would leave too few for a block of each kernel of lora.cu
+#else
+#define BOUNDS __launch_bounds__(THREADS, BLOCKS_PER_SM)
+#endif
+
+extern "C" __global__ void BOUNDS gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
     __shared__ float scales[BLOCK_M];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
@@ -316,19 +326,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
         __syncwarp();
     }
     const float damping = warp == MATH_WARPS + 1 ? find_damping(args.epilogue) : 1;
-    if (!args.progress || warp >= MATH_WARPS) wait_for_inputs();  // the others meet these before the epilogue
-    if (EARLY_EPILOGUE && !args.progress) finisher.fetch_residuals(finisher.token);
+    const auto await_terms = [&] {
+        wait_for_inputs();
+        if (EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
+        if (EARLY_ADDENDS) finisher.fetch_addends(finisher.token);
+    };
+    const bool beside_addend = args.progress && warp < MATH_WARPS && place.steps;
+    if (!beside_addend) await_terms();
     if (warp == MATH_WARPS + 1) find_token_scales(args.epilogue, place.tokens, damping, scales);
     if (warp < MATH_WARPS) {
         float sums[BLOCK_M / 2] = {};
-        multiply(sums, args, place, ring, warp);
+        multiply(sums, args, place, ring, warp, [&] {
+            if (EARLY_ADDENDS && beside_addend) await_terms();
+        });
+        if (!EARLY_ADDENDS && beside_addend) await_terms();
         wait_at(1, THREADS);  // no warp still reads the ring
         stage_sums(partial, warp * STRIP, sums);
     } else {
         wait_at(1, THREADS);  // so that every warp meets the same barriers, which racecheck can follow
     }
     if (!EARLY_EPILOGUE) finisher.fetch_constants(place.rows.first_part);
-    if (!EARLY_EPILOGUE || args.progress) finisher.fetch_residuals(finisher.token);
+    if (!EARLY_EPILOGUE) finisher.fetch_residuals(finisher.token);
+    if (!EARLY_ADDENDS) finisher.fetch_addends(finisher.token);
 
     if (args.splits == 1) {
         __syncthreads();

@@ -31,46 +31,47 @@ constexpr int TILE_SUMS = BLOCK_M * PITCH;
 constexpr bool EARLY_EPILOGUE = BAND_STRIPS * BLOCK_M < 64;  // are there registers to fetch into?
 static_assert(SLABS % BAND_WARPS == 0 && (!INVARIANT || BAND_WARPS == 2) && (WEIGHT_BITS != 8 || BAND_STRIPS == 1));
 
-// A thread's share of copying TILE_ROWS rows into the ring, CHUNKS chunks of each in a step.
-template <int TILE_ROWS, int CHUNKS>
+// A thread's share of copying TILE_ROWS rows into the ring, CHUNKS chunks of each in a step. Its addresses are
+// worked out once, or they would take as many instructions as the products.
+template <int TILE_ROWS, int CHUNKS, int STEP_CHUNKS = CHUNKS>
 struct TileCopier {
-    static constexpr int COPIES = ceil_div(TILE_ROWS * CHUNKS, THREADS);
-    const uint4* corner;
-    int width;            // the chunks in a whole row
-    int sources[COPIES];  // from the corner, in step 0
+    static constexpr int COPIES = ceil_div(TILE_ROWS * CHUNKS, THREADS), SKIPPED = -1;
+    const uint4* sources[COPIES];
     int targets[COPIES];
+    int ends[COPIES];  // the step from which it writes zeros, or SKIPPED
 
-    // `source(row, chunk)` counts chunks, and is negative for a row that is missing. `target` counts bytes.
+    // `source(row, chunk)` counts chunks, and is negative for a missing row. Such a row becomes zeros with `blanks`,
+    // and is otherwise left as it is. `target` counts bytes, and a whole row has `width` chunks.
     template <class Source, class Target>
-    INLINE TileCopier(const void* matrix, int width, Source source, Target target)
-        : corner(static_cast<const uint4*>(matrix) + source(0, 0)), width(width) {
+    INLINE TileCopier(const void* matrix, int width, int first_step, bool blanks, Source source, Target target) {
 #pragma unroll
         for (int copy = 0; copy < COPIES; ++copy) {
-            const u32 i = copy * THREADS + threadIdx.x;
-            sources[copy] = i < TILE_ROWS * CHUNKS ? max(source(i / CHUNKS, i % CHUNKS) - source(0, 0), -1ll) : -1;
-            targets[copy] = target(i / CHUNKS, i % CHUNKS);
+            const u32 i = copy * THREADS + threadIdx.x, row = i / CHUNKS, chunk = i % CHUNKS;
+            const i64 first = source(row, chunk);
+            sources[copy] = static_cast<const uint4*>(matrix) + max(first, 0ll) + first_step * STEP_CHUNKS;
+            targets[copy] = target(row, chunk);
+            ends[copy] = row >= TILE_ROWS ? SKIPPED
+                         : first >= 0     ? ceil_div(width - chunk, CHUNKS)
+                         : blanks         ? 0
+                                          : SKIPPED;
+            asm volatile("" : "+r"(targets[copy]), "+r"(ends[copy]));  // or the compiler would work them out again
         }
     }
 
-    // It writes zeros past a row's end, and with `blanks`, for missing rows.
-    INLINE void start(u32 stage, int step, int step_chunks, bool blanks) const {
+    // The steps must come in order.
+    INLINE void start(u32 stage, int step) {
 #pragma unroll
         for (int copy = 0; copy < COPIES; ++copy) {
-            const u32 i = copy * THREADS + threadIdx.x;
-            const bool present = sources[copy] >= 0 && step * CHUNKS + i % CHUNKS < width;
-            if (blanks ? i < TILE_ROWS * CHUNKS : sources[copy] >= 0)
-                copy_chunk(stage + targets[copy], corner + (present ? sources[copy] + step * step_chunks : 0),
-                           present * 16);
+            if (ends[copy] != SKIPPED) copy_chunk(stage + targets[copy], sources[copy], step < ends[copy] ? 16 : 0);
+            sources[copy] += STEP_CHUNKS;
         }
     }
 };
 
-constexpr int RECORD_CHUNKS = sizeof(Record) / 16;
-constexpr int STEP_CHUNKS = WEIGHT_BITS == 4 ? 2 * UNITS * RECORD_CHUNKS : SLABS * WEIGHT_BITS / 2;  // of a row of W
-
-INLINE auto weight_copier(const GemmArgs& args, const RowTile& rows) {
+INLINE auto weight_copier(const GemmArgs& args, const RowTile& rows, int first_step) {
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
-    if constexpr (WEIGHT_BITS == 4) {
+    if constexpr (WEIGHT_BITS == 4) {  // a row is a strip's records, which alternate with those of its neighbour
+        constexpr int RECORD_CHUNKS = sizeof(Record) / 16, CHUNKS = UNITS * RECORD_CHUNKS;
         const auto place = [](u32 strip, u32 chunk, u32 units) {
             return i64(record_index(strip, chunk / RECORD_CHUNKS, units)) * RECORD_CHUNKS + chunk % RECORD_CHUNKS;
         };
@@ -78,22 +79,22 @@ INLINE auto weight_copier(const GemmArgs& args, const RowTile& rows) {
             const int row = rows.source(strip * STRIP);
             return row < 0 ? -1 : place(row / STRIP, chunk, units);
         };
-        return TileCopier<STRIPS, STEP_CHUNKS / 2>(
-            args.weights, units * RECORD_CHUNKS, source,
-            [&](int strip, int chunk) { return place(strip, chunk, UNITS) * 16; });
+        const auto target = [&](int strip, int chunk) { return place(strip, chunk, UNITS) * 16; };
+        return TileCopier<STRIPS, CHUNKS, 2 * CHUNKS>(args.weights, units * RECORD_CHUNKS, first_step, true, source,
+                                                      target);
     } else {
         const int width = WEIGHT_BITS == 8 ? units * UNIT / 16 : depth / 8;
-        return TileCopier<BLOCK_N, STEP_CHUNKS>(
-            args.weights, width,
+        return TileCopier<BLOCK_N, SLABS * WEIGHT_BITS / 2>(
+            args.weights, width, first_step, true,
             [&](int row, int chunk) { return rows.source(row) < 0 ? -1 : i64(rows.source(row)) * width + chunk; },
             [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_N); });
     }
 }
 
-INLINE auto input_copier(const GemmArgs& args, const TokenTile& tokens) {
+INLINE auto input_copier(const GemmArgs& args, const TokenTile& tokens, int first_step) {
     const int width = args.epilogue.depth / 8;
     return TileCopier<BLOCK_M, SLABS * 8>(
-        args.inputs, width,
+        args.inputs, width, first_step, false,
         [&](int row, int chunk) { return row < tokens.count ? i64(tokens.first + row) * width + chunk : -1; },
         [](int row, int chunk) { return INPUTS_AT + tile_offset(row, chunk, BLOCK_M); });
 }
@@ -140,22 +141,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
     const TokenTile tokens = token_tile(args.epilogue, args.token_tiles, cell.y);
     if (tokens.count == 0) return;
     const RowTile rows(args.epilogue, cell.x, tokens.expert);
-    const auto weights = weight_copier(args, rows);
-    const auto inputs = input_copier(args, tokens);
-    const auto stage_at = [&](int step) { return u32(step) % STAGES * STAGE_BYTES; };
-    const auto copy_weights = [&](int step) {
-        weights.start(shared_address(ring) + stage_at(step), step, STEP_CHUNKS, true);
-    };
-    const int unfetched = min(first_step + (DEPENDENT_LAUNCH ? STAGES - 1 : 0), end_step);
-    for (int step = first_step; step < unfetched; ++step) copy_weights(step);  // these do not wait for x
+    auto weights = weight_copier(args, rows, first_step);
+    auto inputs = input_copier(args, tokens, first_step);
+    const u32 first_stage = shared_address(ring);
+#pragma unroll 1
+    for (int i = 0; i < min(STAGES - 1, end_step - first_step); ++i)  // these do not wait for x
+        if (DEPENDENT_LAUNCH) weights.start(first_stage + i * STAGE_BYTES, first_step + i);
     wait_for_inputs();
-    const auto fetch = [&](int step) {
-        if (unfetched <= step && step < end_step) copy_weights(step);
-        if (step < end_step) inputs.start(shared_address(ring) + stage_at(step), step, SLABS * 8, false);
+    const auto fetch = [&](int step, int stage_at, bool with_weights) {
+        if (step < end_step && with_weights) weights.start(first_stage + stage_at, step);
+        if (step < end_step) inputs.start(first_stage + stage_at, step);
         commit_copies();
     };
 #pragma unroll 1
-    for (int step = first_step; step < first_step + STAGES - 1; ++step) fetch(step);
+    for (int i = 0; i < STAGES - 1; ++i) fetch(first_step + i, i * STAGE_BYTES, !DEPENDENT_LAUNCH);
     TileFinisher finisher(args.epilogue, cell.x, tokens, 0, 1);
     const auto prepare_epilogue = [&] {
         finisher.fetch_constants(rows.first_part), finisher.fetch_residuals(finisher.token);
@@ -165,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
 
     const UnitScaler scaler(args.scales, rows, strip, args.epilogue.depth);
     float sums[BAND_STRIPS][BLOCK_M / 2] = {};
+    int stage_at = 0, free_at = (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
         const auto slab_of = [&](int turn) { return first_slab + turn * BAND_WARPS; };
@@ -174,10 +174,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
             unit_scales[turn] = scaler.fetch(step * UNITS + slab_of(turn) / 2);
         await_copies<STAGES - 2>();
         __syncthreads();  // this step's stage is in, and the last one's is free
-        fetch(step + STAGES - 1);
+        fetch(step + STAGES - 1, free_at, true);
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn)
-            multiply(sums, ring + stage_at(step), strip, slab_of(turn), unit_scales[turn]);
+            multiply(sums, ring + stage_at, strip, slab_of(turn), unit_scales[turn]);
+        free_at = stage_at;
+        stage_at = stage_at == (STAGES - 1) * STAGE_BYTES ? 0 : stage_at + STAGE_BYTES;
     }
 
     __syncthreads();
@@ -189,6 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
     float* split_sums = args.split_sums + tile * splits * TILE_SUMS;
     if (splits > 1 && !share_sums(partials, tokens.count, split_sums + split * TILE_SUMS, args.arrivals + tile)) return;
     const float* terms = splits > 1 ? split_sums : partials;
+    finisher.fetch_addends(finisher.token);
     finisher.finish(scales, [&](float (&totals)[BATCH][4], int index, int count) {
         gather_partials(totals, terms + index, splits > 1 ? splits : BAND_WARPS, count);
     });

@@ -23,8 +23,6 @@ from tmcy.backend.model_ops import Activation, Linear, Norm
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.rounding import ceil_div
 
-KNOB = [1 << 20, 0]
-
 
 class Mode(IntEnum):
     STORE = 0
@@ -182,15 +180,11 @@ class Gemm:
         kernel(
             (cluster, ceil_div(row_tiles, tiling.sharers), token_tiles),
             tiling.threads,
-            shared_bytes=(
-                tiling._replace(stages=min(tiling.stages, max(2, KNOB[0] // tiling.stage_bytes)))
-                if addend and KNOB[1]
-                else tiling
-            ).shared_bytes(),
+            shared_bytes=tiling.shared_bytes(),
             cluster=cluster,
             weights=_weight_map(matrix, tiling, experts * halves, halves),
             inputs=token_map(x, rows=tiling.block_m, slabs=tiling.slabs),
-            stages=min(tiling.stages, max(2, KNOB[0] // tiling.stage_bytes)) if addend else tiling.stages,
+            stages=tiling.stages,
             splits=tiling.splits,
             sharers=tiling.sharers,
             progress=addend and addend.progress,

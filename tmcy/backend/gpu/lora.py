@@ -20,7 +20,7 @@ GROUP_TOKENS = 16
 FEW_TOKENS = 512  # up to here the inputs are split, to fill the GPU. Our own GEMM takes no more
 SPLITS = 8
 THREADS = 128
-SHRINK_BLOCKS, EXPAND_BLOCKS = 5, 3  # that an SM holds
+SHRINK_BLOCKS, EXPAND_BLOCKS = 4, 3  # that an SM holds
 BLOCKS_BESIDE_GEMM = 1
 
 _MATRICES = np.dtype([("addresses", np.uint64, 4), ("ranks", np.int32), ("width", np.int32)])
