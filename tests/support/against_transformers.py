@@ -39,43 +39,52 @@ def forced_logits(directory, dtype, prompt, tokens):
     return np.concatenate(rows)
 
 
-def logits_and_oracle(engine, reference, prompt, new_tokens):
-    """The engine's logits, those of transformers in float32, and the tokens that were generated."""
+class RouterTies(torch.overrides.TorchFunctionMode):
+    """Notes the tokens for which the last expert taken and the first one left are a few float16 roundings apart."""
+
+    tokens = frozenset()
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if function in (torch.topk, torch.Tensor.topk) and arguments[0].ndim == 2:
+            ranked, taken = arguments[0].sort(descending=True).values, result.values.shape[1]
+            if taken < ranked.shape[1]:
+                lowest = ranked.nan_to_num(neginf=0).min(dim=1).values
+                spread = ranked[:, 0] - lowest.clamp(max=0)
+                self.tokens |= set(np.flatnonzero(ranked[:, taken - 1] - ranked[:, taken] < 0.003 * spread))
+        return result
+
+
+@torch.no_grad()
+def without_ties(directory, prompt):
+    """At a near tie, rounding rightly picks either expert. In an early layer that moves all the later rows too."""
+    model, prompt, rng = load_model(directory, "float32"), list(prompt), np.random.default_rng(0)
+    for _ in prompt:
+        with RouterTies() as ties:
+            model(torch.tensor([prompt]))
+        if not ties.tokens:
+            return prompt
+        prompt[min(ties.tokens)] = int(rng.choice(prompt))
+    raise AssertionError("the routers tie whatever the prompt")
+
+
+def assert_matches(engine, reference, prompt, new_tokens, device):
+    if device != "cpu" and engine.model_config.has_experts:
+        prompt = without_ties(reference, prompt)
     output = generate(engine, prompt, new_tokens, output_logits="all", ignore_eos=True)
     logits = to_numpy(output.tensors["logits"])
     exact = forced_logits(reference, "float32", prompt, output.token_ids)
     assert logits.shape == exact.shape
     assert output.token_ids == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
-    return logits, exact, output.token_ids
-
-
-def distances(engine, reference, prompt, new_tokens):
-    """Each row's distance from float32: ours, and that of transformers in the same 16-bit type."""
-    logits, exact, tokens = logits_and_oracle(engine, reference, prompt, new_tokens)
-    rounded = forced_logits(reference, engine.model_config.shape.dtype.name, prompt, tokens)
+    if device == "cpu":
+        assert np.abs(logits - exact).max() < 1e-3
+        return
+    rounded = forced_logits(reference, engine.model_config.shape.dtype.name, prompt, output.token_ids)
     ours, theirs = (np.sqrt(np.mean((rows - exact) ** 2, axis=1)) for rows in (logits, rounded))
     print(f"RMS distance from float32: ours {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
-    return ours, theirs
-
-
-def experts_match(ours, theirs):
-    usual = np.median(theirs)
-    return np.median(ours) <= 1.5 * usual and np.mean(ours > 4 * usual) <= np.mean(theirs > 4 * usual) + 0.05
-
-
-def assert_matches(engine, reference, prompt, new_tokens, device):
-    """Where router logits nearly tie, rounding rightly picks another expert.
-
-    In an early layer that moves all later rows too. A fault would do so for every prompt, so of three
-    prompts one may be spoilt.
-    """
-    if device == "cpu":
-        logits, exact, _ = logits_and_oracle(engine, reference, prompt, new_tokens)
-        assert np.abs(logits - exact).max() < 1e-3
-    elif engine.model_config.has_experts:
-        prompts = prompt, prompt[::-1], prompt[1::2] + prompt[::2]
-        assert sum(experts_match(*distances(engine, reference, each, new_tokens)) for each in prompts) >= 2
-    else:
-        ours, theirs = distances(engine, reference, prompt, new_tokens)
-        assert ours.mean() <= 1.5 * theirs.mean()
-        assert ours.max() <= 2 * theirs.max()  # a mean could hide one bad row
+    if engine.model_config.has_experts:  # generated tokens may still tie, and bfloat16 blurs wider gaps
+        assert np.median(ours) <= 1.5 * np.median(theirs)
+        assert np.mean(ours > 4 * np.median(theirs)) <= np.mean(theirs > 4 * np.median(theirs)) + 0.05
+        return
+    assert ours.mean() <= 1.5 * theirs.mean()
+    assert ours.max() <= 2 * theirs.max()  # a mean could hide one bad row
