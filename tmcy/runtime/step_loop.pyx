@@ -78,7 +78,7 @@ cdef class StepLoop:
     cdef int64_t waited_ns
 
     def __cinit__(self, RequestQueue queue not None, SignalQueue signals not None, Scheduler scheduler not None,
-                  Planner planner not None, *, bint lockstep=False, size_t max_graphs=256):
+                  Planner planner not None, *, bint lockstep=False, size_t max_graphs=96):
         self.lockstep, self.max_graphs = lockstep, max_graphs
         self.queue = queue
         self.signals = signals
