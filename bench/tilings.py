@@ -104,10 +104,16 @@ class Model(NamedTuple):
 
     hopper: bool
     card: portable_tiling.Card
+    experts: bool = False  # Hopper's has a second set of constants, for some products of experts
 
     @property
     def costs(self) -> hopper_tiling.Costs | portable_tiling.Costs:
-        return hopper_tiling.COSTS if self.hopper else portable_tiling.COSTS
+        if not self.hopper:
+            return portable_tiling.COSTS
+        return hopper_tiling.EXPERT_COSTS if self.experts else hopper_tiling.COSTS
+
+    def covers(self, problem: GemmProblem) -> bool:
+        return not self.hopper or hopper_tiling.has_expert_costs(problem) == self.experts
 
     def candidates(self, problem: GemmProblem) -> Iterator[Tiling]:
         return hopper_tiling.candidates(problem) if self.hopper else portable_tiling.candidates(problem, self.card)
@@ -165,6 +171,8 @@ def regrets(model: Model, records: list[dict[str, Any]], population: np.ndarray)
     for record in records:
         for (tokens, height, depth, format, experts), timed in record["trials"]:
             problem = GemmProblem(tokens, height, depth, KernelFormat(*format), experts)
+            if not model.covers(problem):
+                continue
             times = np.array([time for _, time in timed])
             tilings = [Tiling(problem.format, *fields[1:]) for fields, _ in timed]
             scores = [model.estimate(problem, tiling, population) for tiling in tilings]
@@ -175,7 +183,7 @@ def regrets(model: Model, records: list[dict[str, Any]], population: np.ndarray)
 def fit(options: argparse.Namespace) -> None:
     """The cross-entropy method, on the constants' logarithms and starting from today's."""
     records, rng = [json.loads(path.read_text()) for path in options.files], np.random.default_rng(0)
-    model = Model(records[0]["hopper"], portable_tiling.Card(*records[0]["card"]))
+    model = Model(records[0]["hopper"], portable_tiling.Card(*records[0]["card"]), options.experts)
     mean, spread = np.log(model.costs)[:, None], np.full((len(model.costs), 1), 0.3)
     for _ in range(options.rounds):
         population = mean + spread * rng.standard_normal((len(mean), 300))
@@ -196,6 +204,7 @@ def main(argv: list[str] | None = None) -> None:
     measuring.add_argument("--out", type=Path, required=True)
     measuring.set_defaults(run=measure)
     fitting.add_argument("files", type=Path, nargs="+")
+    fitting.add_argument("--experts", action="store_true", help="fit EXPERT_COSTS")
     fitting.add_argument("--rounds", type=int, default=20)
     fitting.set_defaults(run=fit)
     options = parser.parse_args(argv)

@@ -47,8 +47,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) attend_prefill(const __
         const bool sees_nothing = first_row >= work.count || step * KEYS > first_position + 15 ||
                                   (step + 1) * KEYS <= layer.first_visible(first_position);
         if (SLICES == 1 && sees_nothing) continue;
+        const bool masked =
+            (step + 1) * KEYS - 1 > first_position || step * KEYS < layer.first_visible(first_position + 15);
         attention.attend<KEYS>(tiles_of(step), causal_mask(layer, first_position + lane_index() / 4, step * KEYS),
-                               layer.scale);
+                               layer.scale, masked);
     }
     write_rows(attention.output, attention.softmax, layer, tokens_of(work, first_row, 16), head, slice * SLICE_DIM);
 }

@@ -83,9 +83,9 @@ struct WarpAttention {
     }
 
     // Attends to a tile of KEYS keys, and the tile of values after it. Hidden values must be finite,
-    // since 0 × NaN is NaN.
+    // since 0 × NaN is NaN. Without `masked`, every row sees every key.
     template <int KEYS>
-    INLINE void attend(const u8* tiles, Visible visible, float scale) {
+    INLINE void attend(const u8* tiles, Visible visible, float scale, bool masked = true) {
         float scores[KEYS / 2] = {};
 #pragma unroll
         for (int n = 0; n < KEYS / 16; ++n)
@@ -95,9 +95,10 @@ struct WarpAttention {
             });
 
         if constexpr (SLICES > 1) sum_over_slices<WARPS, SLICES>(scores, exchange);
-        hide(scores, visible);
+        if (masked) hide(scores, visible);
         softmax.absorb(scores, scale);
-        softmax.rescale(output);
+        // Far into a sequence, few tiles raise a peak.
+        if (masked || __any_sync(ALL_LANES, softmax.decay[0] != 1 || softmax.decay[1] != 1)) softmax.rescale(output);
         u32 weights[KEYS / 16][4];
         as_operands(weights, scores);
 

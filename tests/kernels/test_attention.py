@@ -115,7 +115,7 @@ def test_rows_in_several_tiles(fine_rig, heads, kv_heads, window):
 def test_items_cut_into_pieces(fine_rig, head_dim, splits, window):
     shape, params = shape_of(fine_rig, 8, 2, head_dim), AttentionParams(head_dim**-0.5, window)
     check(fine_rig, EDGES, shape, params, splits=splits, pieces=2)
-    check(fine_rig, DRAFTS, shape, params, splits=splits, pieces=3, query_tokens=8)
+    check(fine_rig, DRAFTS, shape, params, splits=splits, pieces=2, query_tokens=8)
 
 
 def test_sixteen_tokens_a_row(untyped_rig):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tmcy.backend.gpu.launcher import Launcher
 
 PREPARE_TOKENS = 4  # to a thread block
-MAX_PIECES = 3  # of a work item. More would take longer to merge than they save
+MAX_PIECES = 2  # of a work item. More would take longer to merge than they save
 MIN_SAVED_BYTES = 64 << 20  # of a layer's cache. For less, L2 serves shared prefixes as fast as another kernel would
 
 

@@ -123,9 +123,19 @@ class Costs(NamedTuple):
     short_rows: float = 0.06  # the share of bandwidth lost by reading 128 bytes of a row at a time
     short_tiles: float = 0.015  # and by tiles of 64 rows
     imbalance: float = 0.13  # the share lost while SMs stand idle
+    token_cuts: float = 0.4  # the share lost when several tiles of tokens wait for the same 16-bit weights
+    few_registers: float = 0.3  # and when 256 tokens' sums leave too few to overlap the expanding
 
 
 COSTS = Costs()
+EXPERT_COSTS = Costs(
+    0.17, 0.042, 2.7, 32.0, 25.0, 3.8, 0.49, 4.1, 0.86, 0.084, 0.58, 0.038, 0.13, 3.6, 4.9, 0.16, 0.081, 0.012, 0.15
+)
+
+
+def has_expert_costs(problem: GemmProblem) -> bool:
+    """In decoding, experts' rings cannot fill ahead, so latency counts for more. That is fitted for 16 bits alone."""
+    return problem.experts > 0 and problem.format.bits == 16 and problem.m <= 64
 
 
 def room(multiprocessors: int, cluster: int, each: int) -> int:
@@ -158,7 +168,10 @@ def estimate(problem: GemmProblem, tiling: Tiling, multiprocessors: int, costs: 
         waves * steps / tiling.stages * costs.refill,
         waves * (steps * costs.step + depth * 64 * per_weight * costs.serial),
     )
-    loop = sum(bound**4 for bound in bounds) ** 0.25 * (1 + costs.imbalance * (1 - blocks / load / multiprocessors))
+    loss = costs.imbalance * (1 - blocks / load / multiprocessors)
+    loss += costs.token_cuts * (bits == 16 and tiling.block_m < problem.m < 256)
+    loss += costs.few_registers * (bits == 4 and tiling.block_m * tiling.block_n == 256 * 128)
+    loop = sum(bound**4 for bound in bounds) ** 0.25 * (1 + loss)
     meeting = (
         costs.split * (tiling.splits > 1) + costs.each_split * tiling.splits + costs.sharing * (tiling.sharers > 1)
     )
@@ -168,4 +181,5 @@ def estimate(problem: GemmProblem, tiling: Tiling, multiprocessors: int, costs: 
 
 @cache
 def hopper_tiling(problem: GemmProblem, multiprocessors: int) -> Tiling:
-    return min(candidates(problem), key=lambda tiling: estimate(problem, tiling, multiprocessors))
+    costs = EXPERT_COSTS if has_expert_costs(problem) else COSTS
+    return min(candidates(problem), key=lambda tiling: estimate(problem, tiling, multiprocessors, costs))
