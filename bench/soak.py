@@ -109,7 +109,7 @@ def measure(model: Model, requests: int = 100_000, threads: int = 8, depths: Seq
                 device.append(round(engine.device.free_bytes() / 2**20, 1))
             print(
                 f"round {number}: {time.perf_counter() - start:.1f} s, {host[-1]} MiB resident, "
-                f"{device[-1]} MiB free on the device, {graphs[-1]} graphs, "
+                f"{device[-1]} MiB free on the device, {graphs[-1]} graphs captured, "
                 f"{sum(client.tally['lost'] for client in clients)} lost",
                 flush=True,
             )
@@ -122,7 +122,7 @@ def measure(model: Model, requests: int = 100_000, threads: int = 8, depths: Seq
             "left_behind": {"sequences": left.total_seqs, "blocks": left.active_blocks},
             "host_resident_mib": host,
             "device_free_mib": device,
-            "graphs": graphs,
+            "graph_captures": graphs,
             "host_microseconds_by_depth": {str(depth): round(1e6 * _host_time(engine, depth), 1) for depth in depths},
         }
 
