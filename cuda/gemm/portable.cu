@@ -23,10 +23,6 @@ struct GemmArgs {
 constexpr int BANDS = STRIPS / BAND_STRIPS;
 constexpr int THREADS = BANDS * BAND_WARPS * 32;
 constexpr int TURNS = SLABS / BAND_WARPS;  // a warp's slabs in a stage
-constexpr int BLOCKS_PER_SM = (BLOCK_M <= 16                 ? 768
-                               : BAND_STRIPS * BLOCK_M < 128 ? 512
-                                                             : 256) /
-                              THREADS;  // bounds the registers
 constexpr int TILE_SUMS = BLOCK_M * PITCH;
 constexpr bool EARLY_EPILOGUE = BAND_STRIPS * BLOCK_M < 64;  // are there registers to fetch into?
 static_assert(SLABS % BAND_WARPS == 0 && (!INVARIANT || BAND_WARPS == 2) && (WEIGHT_BITS != 8 || BAND_STRIPS == 1));
@@ -70,25 +66,25 @@ struct TileCopier {
 
 INLINE auto weight_copier(const GemmArgs& args, const RowTile& rows, int first_step) {
     const int depth = args.epilogue.depth, units = ceil_div(depth, UNIT);
-    if constexpr (WEIGHT_BITS == 4) {  // a row is a strip's records, which alternate with those of its neighbour
-        constexpr int RECORD_CHUNKS = sizeof(Record) / 16, CHUNKS = UNITS * RECORD_CHUNKS;
-        const auto place = [](u32 strip, u32 chunk, u32 units) {
-            return i64(record_index(strip, chunk / RECORD_CHUNKS, units)) * RECORD_CHUNKS + chunk % RECORD_CHUNKS;
-        };
-        const auto source = [&](int strip, int chunk) {
-            const int row = rows.source(strip * STRIP);
-            return row < 0 ? -1 : place(row / STRIP, chunk, units);
-        };
-        const auto target = [&](int strip, int chunk) { return place(strip, chunk, UNITS) * 16; };
-        return TileCopier<STRIPS, CHUNKS, 2 * CHUNKS>(args.weights, units * RECORD_CHUNKS, first_step, true, source,
-                                                      target);
-    } else {
-        const int width = WEIGHT_BITS == 8 ? units * UNIT / 16 : depth / 8;
-        return TileCopier<BLOCK_N, SLABS * WEIGHT_BITS / 2>(
-            args.weights, width, first_step, true,
-            [&](int row, int chunk) { return rows.source(row) < 0 ? -1 : i64(rows.source(row)) * width + chunk; },
-            [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_N); });
-    }
+#if WEIGHT_BITS == 4  // a row is a strip's records, which alternate with those of its neighbour
+    constexpr int RECORD_CHUNKS = sizeof(Record) / 16, CHUNKS = UNITS * RECORD_CHUNKS;
+    const auto place = [](u32 strip, u32 chunk, u32 units) {
+        return i64(record_index(strip, chunk / RECORD_CHUNKS, units)) * RECORD_CHUNKS + chunk % RECORD_CHUNKS;
+    };
+    const auto source = [&](int strip, int chunk) {
+        const int row = rows.source(strip * STRIP);
+        return row < 0 ? -1 : place(row / STRIP, chunk, units);
+    };
+    const auto target = [&](int strip, int chunk) { return place(strip, chunk, UNITS) * 16; };
+    return TileCopier<STRIPS, CHUNKS, 2 * CHUNKS>(args.weights, units * RECORD_CHUNKS, first_step, true, source,
+                                                  target);
+#else
+    const int width = WEIGHT_BITS == 8 ? units * UNIT / 16 : depth / 8;
+    return TileCopier<BLOCK_N, SLABS * WEIGHT_BITS / 2>(
+        args.weights, width, first_step, true,
+        [&](int row, int chunk) { return rows.source(row) < 0 ? -1 : i64(rows.source(row)) * width + chunk; },
+        [](int row, int chunk) { return tile_offset(row, chunk, BLOCK_N); });
+#endif
 }
 
 INLINE auto input_copier(const GemmArgs& args, const TokenTile& tokens, int first_step) {

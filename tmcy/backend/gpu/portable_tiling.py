@@ -26,11 +26,6 @@ def _tiles(problem: GemmProblem, tiling: Tiling) -> int:
     return max(1, problem.experts) * ceil_div(problem.m, tiling.block_m) * ceil_div(problem.n, tiling.block_n)
 
 
-def resident_threads(tiling: Tiling) -> int:
-    """How many of the kernel's threads an SM's registers hold."""
-    return 768 if tiling.block_m <= 16 else 512 if tiling.band_strips * tiling.block_m < 128 else 256
-
-
 def candidates(problem: GemmProblem, card: Card) -> Iterator[Tiling]:
     """Blocks of eight warps, whose rings leave room for a second block if an SM has two to run."""
     format, block_m = problem.format, covering(PORTABLE_BLOCK_MS, problem.m)
@@ -72,9 +67,7 @@ def estimate(problem: GemmProblem, tiling: Tiling, card: Card, costs: Costs = CO
     bits, tile = problem.format.bits, tiling.block_m * tiling.block_n / 1024
     load = ceil_div(_tiles(problem, tiling) * tiling.splits, card.multiprocessors)  # blocks on the busiest SM
     steps = ceil_div(ceil_div(problem.k, tiling.slabs * SLAB_WIDTH), tiling.splits)
-    resident = min(
-        card.shared_bytes // (tiling.shared_bytes() + RESERVED_BYTES), resident_threads(tiling) // tiling.threads
-    )
+    resident = min(card.shared_bytes // (tiling.shared_bytes() + RESERVED_BYTES), tiling.blocks_by_registers)
     waves = ceil_div(load, resident)
     handling = costs.weight_16 if bits == 16 else costs.weight_8 if bits == 8 else costs.weight_4
     per_input = tiling.block_n * (handling + tiling.block_m * costs.product) + tiling.block_m * costs.input

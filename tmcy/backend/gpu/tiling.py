@@ -55,6 +55,10 @@ class Tiling(NamedTuple):
     @property
     def blocks_by_registers(self) -> int:
         """How many blocks an SM's registers can hold without spills: sums, fragments and the rest."""
+        if self.band_warps:
+            return (
+                768 if self.block_m <= 16 else 512 if self.band_strips * self.block_m < 128 else 256
+            ) // self.threads
         sums = self.block_m if self.format.bits == 8 else self.block_m // 2
         registers = sums + (52 if self.format.bits == 16 else 64)
         warps = 4 * (512 // round_up(registers, 8))  # each of four schedulers has 512 registers a lane

@@ -49,8 +49,9 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation
     macros = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n, "SLABS": tiling.slabs, "ACTIVATION": activation}
     macros |= {"WEIGHT_BITS": tiling.format.bits, "GROUP": tiling.format.group, "FLOAT_CODES": tiling.format.floats}
     macros |= {"INVARIANT": tiling.segments > 0, "BLOCK_SEGMENTS": tiling.segments // tiling.splits}
+    macros |= {"BLOCKS_PER_SM": tiling.blocks_by_registers}
     if target.hopper:
-        return _typed("gemm/hopper.cu", dtype, BLOCKS_PER_SM=tiling.blocks_by_registers, **macros)
+        return _typed("gemm/hopper.cu", dtype, **macros)
     return _typed(
         "gemm/portable.cu",
         dtype,
