@@ -18,7 +18,7 @@ from tests.support.oracle import log_softmax
 from tests.support.quantized import awq, block_fp8
 from tests.support.serving import generate
 from tmcy.backend.select import open_device
-from tmcy.benchmark.workloads import read_workloads
+from tmcy.benchmark.workloads import Workload, read_workloads
 from tmcy.models.config import read_config
 from tmcy.models.weights.model_weights import ModelWeights
 
@@ -143,6 +143,15 @@ def test_the_roofline_agrees_with_the_recorded_one(shape, tmp_path):
     for name, job in read_workloads().items():
         expected = suite.recorded("peers")[shape].get(name, {}).get("roofline")
         assert roofline(read_config(tmp_path), job) == (expected and pytest.approx(expected, rel=0.005)), name
+
+
+def test_the_roofline_of_a_mixture_agrees_with_the_recorded_one_and_grows_with_the_experts_met(tmp_path):
+    shutil.copy(suite.SHAPES["qwen3-30b-a3b-12l"], tmp_path / "config.json")
+    config, jobs, recorded = read_config(tmp_path), read_workloads(), suite.recorded("peers")["qwen3-30b-a3b-12l"]
+    for name in "single", "prefill":
+        assert roofline(config, jobs[name]) == pytest.approx(recorded[name]["roofline"], rel=0.005)
+    one, two = (roofline(config, Workload([[0, 2]] * count)) for count in (1, 2))
+    assert (two - one) * 3.2e12 == pytest.approx(12 * 7.5 * 3 * 768 * 2048 * 2, rel=0.001)  # 15.5 experts, not 8
 
 
 def test_the_made_up_tokenizer_fills_the_vocabulary_and_round_trips(tmp_path):
