@@ -32,17 +32,18 @@ def routed_inputs(rig, tokens, experts):
 
 
 @pytest.mark.parametrize(
-    ("experts", "chosen", "shared", "format"),
+    ("experts", "chosen", "shared", "up_format", "down_format"),
     [
-        (8, 2, False, None),
-        (60, 4, True, None),
-        (128, 8, False, None),
-        (8, 2, True, Int4(64)),
-        (16, 3, False, Fp8(1)),
-        (32, 4, False, Fp4(32)),
+        (8, 2, False, None, None),
+        (60, 4, True, None, None),
+        (128, 8, False, None, None),
+        (8, 2, True, Int4(64), Int4(64)),
+        (16, 3, False, Fp8(1), Fp8(1)),
+        (32, 4, False, Fp4(32), Fp4(32)),
+        (8, 2, False, None, Fp8(1)),  # the second product has the smaller tiles
     ],
 )
-def test_mixture(rig, experts, chosen, shared, format):
+def test_mixture(rig, experts, chosen, shared, up_format, down_format):
     router = Linear(np.eye(experts + shared, HIDDEN, dtype=np.float32))
     sizes = [
         (experts * 2 * WIDTH, HIDDEN),
@@ -55,7 +56,7 @@ def test_mixture(rig, experts, chosen, shared, format):
     inputs = [routed_inputs(rig, tokens, experts) for tokens in (2, 4, 5, 9, 70, 300)]
 
     def run(side):
-        def linear(matrix):
+        def linear(matrix, format):
             if format is None:
                 return Linear(side.put(matrix))
             weight = side.device.quantized(format, matrix.shape, side.model_dtype, side.arena)
@@ -63,10 +64,10 @@ def test_mixture(rig, experts, chosen, shared, format):
             return Linear(weight)
 
         routing = Routing(experts, chosen, renormalize=not shared)
-        shapes = [(HIDDEN, HIDDEN), (2 * SHARED_WIDTH, HIDDEN, format), (HIDDEN, SHARED_WIDTH, format)]
-        mixtures = [MixtureShape(routing, WIDTH, format, format)]
+        shapes = [(HIDDEN, HIDDEN), (2 * SHARED_WIDTH, HIDDEN, up_format), (HIDDEN, SHARED_WIDTH, down_format)]
+        mixtures = [MixtureShape(routing, WIDTH, up_format, down_format)]
         ops = side.model_ops(*shapes, hidden=HIDDEN, max_tokens=300, mixtures=mixtures)
-        gate_up, down, shared_gate_up, shared_down = map(linear, matrices)
+        gate_up, down, shared_gate_up, shared_down = map(linear, matrices, 2 * [up_format, down_format])
         mixture = ExpertWeights(routing, gate_up, down, gates_shared=shared)
         gamma, next_gamma, w_router, copy = side.put(norm), side.put(next_norm), side.put(router), side.identity(HIDDEN)
 

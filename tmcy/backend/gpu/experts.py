@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -43,19 +44,22 @@ class ExpertMixer:
     def variants(self) -> set[Variant]:
         found, hidden, dtype = set(self._kernels.values()), self._shapes.hidden, self._shapes.dtype
         for routing, width, *weight_formats, activation in self._shapes.mixtures:
-            gate_up, down = map(KernelFormat.of, weight_formats)
-            found |= {variants.packing(dtype, format) for format in (gate_up, down) if format.bits < 16}
-            for m, busy in {self._expect(tokens, routing, gate_up) for tokens in range(1, self._max_tokens + 1)}:
+            gate_up, down = formats = [KernelFormat.of(format) for format in weight_formats]
+            found |= {variants.packing(dtype, format) for format in formats if format.bits < 16}
+            for m, busy in {self._expect(tokens, routing, formats) for tokens in range(1, self._max_tokens + 1)}:
                 problems = GemmProblem(m, 2 * width, hidden, gate_up, busy), GemmProblem(m, hidden, width, down, busy)
                 plans = map(self._dispatch.gemm.plan, problems, (activation, Activation.SILU))
                 found |= {plan.variant for plan in plans}
         return found
 
-    def _expect(self, tokens: int, routing: Routing, format: KernelFormat) -> tuple[int, int]:
-        """Tokens to a tile, so that most queues fit one; and tiles with tokens, to a power of two."""
+    def _expect(self, tokens: int, routing: Routing, formats: Iterable[KernelFormat]) -> tuple[int, int]:
+        """Tokens to a tile, so that most queues fit one; and tiles with tokens, to a power of two.
+
+        Both products run on the same tiles, so the size must be one that each of their `formats` has.
+        """
         rows, experts = tokens * routing.top_k, routing.experts
         longest = min(2 * rows // experts + 4, tokens, MAX_BLOCK_M)
-        block_m = covering(self._dispatch.gemm.block_ms(format), longest)
+        block_m = min(covering(self._dispatch.gemm.block_ms(format), longest) for format in formats)
         return block_m, 1 << (max(min(rows, experts), rows // block_m) - 1).bit_length()
 
     def __call__(
@@ -115,7 +119,8 @@ class ExpertMixer:
         routing, gemm, threads = experts.routing, self._dispatch.gemm, norm_threads(x.array)
         tokens, width = x.array.shape
         rows = tokens * routing.top_k
-        block_m, busy = self._expect(tokens, routing, KernelFormat.of(format_of(experts.gate_up.weight)))
+        formats = [KernelFormat.of(format_of(linear.weight)) for linear in (experts.gate_up, experts.down)]
+        block_m, busy = self._expect(tokens, routing, formats)
         tiles = self._tiles[: min(rows, routing.experts + rows // block_m)]
         self._launcher.kernel(variant, "dispatch" if tokens > FEW_TOKENS else "choose_and_dispatch")(
             (tokens + routing.experts // (threads // 32) + 1,),
