@@ -27,7 +27,6 @@ from tmcy.backend.gpu.lora import CudaLoraOps
 from tmcy.backend.gpu.model_ops import CudaModelOps
 from tmcy.backend.gpu.nccl import NcclCollectives
 from tmcy.backend.gpu.pooling import CudaPoolingOps
-from tmcy.backend.gpu.rowwise import Rowwise
 from tmcy.backend.gpu.sampling_ops import CudaSamplingOps
 from tmcy.backend.gpu.variants import ARRAYS
 from tmcy.backend.interface import Arena, Extent, Handle, Stream
@@ -173,8 +172,8 @@ class CudaDevice:
         return CudaDeltaNetOps(self.launcher, shape, arena, max_tokens)
 
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
-        gemm, rowwise = Gemm(self.launcher, shapes.dtype, arena), Rowwise(self.launcher, shapes.dtype)
-        return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
+        gemm = Gemm(self.launcher, shapes.dtype, arena)
+        return CudaModelOps(self.launcher, gemm, shapes, arena, max_tokens)
 
     def lora_ops(self, shapes: LoraShapes, arena: Arena) -> CudaLoraOps:
         return CudaLoraOps(self, self.launcher, shapes, arena)

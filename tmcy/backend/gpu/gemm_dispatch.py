@@ -41,11 +41,9 @@ class GemmDispatch:
         own_gemm_limit: the most tokens for which our GEMM takes 16-bit weights.
     """
 
-    def __init__(
-        self, launcher: Launcher, gemm: Gemm, rowwise: Rowwise, shapes: GemmShapes, arena: Arena, max_tokens: int
-    ) -> None:
+    def __init__(self, launcher: Launcher, gemm: Gemm, shapes: GemmShapes, arena: Arena, max_tokens: int) -> None:
         self._launcher, self._shapes, self._dtype, self._max_tokens = launcher, shapes, shapes.dtype, max_tokens
-        self.gemm, self.rowwise, self._limits = gemm, rowwise, gemm.limits(max_tokens)
+        self.gemm, self.rowwise, self._limits = gemm, Rowwise(launcher, shapes.dtype), gemm.limits(max_tokens)
         self.own_gemm_limit = self._limits.plain
         self.normed = arena.empty((max_tokens, shapes.hidden), shapes.dtype)
         self._squares = arena.empty((max(self._limits), ceil_div(shapes.hidden, 128) * 4), np.float32)

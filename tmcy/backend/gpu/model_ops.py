@@ -6,7 +6,6 @@ from tmcy.backend.gpu.experts import MAX_CHOSEN, MAX_GROUPS, ExpertMixer
 from tmcy.backend.gpu.gemm import Gemm
 from tmcy.backend.gpu.gemm_dispatch import GemmDispatch
 from tmcy.backend.gpu.launcher import Launcher
-from tmcy.backend.gpu.rowwise import Rowwise
 from tmcy.backend.gpu.slabs import SLAB_WIDTH
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, StepPlan
@@ -51,12 +50,10 @@ def check_shapes(shapes: GemmShapes) -> None:
 
 
 class CudaModelOps:
-    def __init__(
-        self, launcher: Launcher, gemm: Gemm, rowwise: Rowwise, shapes: GemmShapes, arena: Arena, max_tokens: int
-    ) -> None:
+    def __init__(self, launcher: Launcher, gemm: Gemm, shapes: GemmShapes, arena: Arena, max_tokens: int) -> None:
         check_shapes(shapes)
         self.max_graph_tokens = max_graph_tokens(shapes)
-        self.dispatch = GemmDispatch(launcher, gemm, rowwise, shapes, arena, max_tokens)
+        self.dispatch = GemmDispatch(launcher, gemm, shapes, arena, max_tokens)
         needed = self.dispatch.variants()
         if shapes.mixtures:
             self._mixer = ExpertMixer(launcher, self.dispatch, shapes, arena, max_tokens)

@@ -8,7 +8,6 @@ from tmcy.backend.gpu.gemm import Gemm, TokenLimits
 from tmcy.backend.gpu.invariant.attention import InvariantAttentionOps
 from tmcy.backend.gpu.invariant.tiling import hopper_tiling, portable_tiling
 from tmcy.backend.gpu.model_ops import CudaModelOps
-from tmcy.backend.gpu.rowwise import Rowwise
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering
 from tmcy.backend.interface import Arena
 from tmcy.backend.invariance import InvariantDevice, covered
@@ -34,8 +33,8 @@ class InvariantGemm(Gemm):
 
 class InvariantCudaDevice(InvariantDevice, CudaDevice):
     def model_ops(self, shapes: GemmShapes, arena: Arena, *, max_tokens: int) -> CudaModelOps:
-        gemm, rowwise = InvariantGemm(self.launcher, shapes.dtype, arena), Rowwise(self.launcher, shapes.dtype)
-        return CudaModelOps(self.launcher, gemm, rowwise, shapes, arena, max_tokens)
+        gemm = InvariantGemm(self.launcher, shapes.dtype, arena)
+        return CudaModelOps(self.launcher, gemm, shapes, arena, max_tokens)
 
     def attention_ops(
         self, shape: AttentionShape | LatentShape, arena: Arena, *, max_rows: int, max_query_tokens: int = 1
