@@ -30,10 +30,8 @@ class Kernels(NamedTuple):
 
     @staticmethod
     def of(dtype: np.dtype, target: Target) -> Kernels:
-        common, stages = (
-            {"BFLOAT16": int(dtype != np.float16), "STATE_BYTES": HEAD_STATE_BYTES},
-            3 if target.hopper else 2,
-        )
+        common = {"BFLOAT16": int(dtype != np.float16), "STATE_BYTES": HEAD_STATE_BYTES}
+        stages = 3 if target.hopper else 2
         return Kernels(
             Variant.of("deltanet/decode.cu", **common),
             Variant.of("deltanet/prepare.cu", SHARED_BYTES=PREPARE_BYTES, **common),

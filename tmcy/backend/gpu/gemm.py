@@ -86,7 +86,7 @@ class Gemm:
     def __init__(self, launcher: Launcher, dtype: np.dtype, arena: Arena) -> None:
         self._launcher, self._dtype = launcher, dtype
         self._hopper = launcher.target.hopper
-        self.card = Card(launcher.multiprocessors, launcher.shared_bytes_per_multiprocessor)
+        self._card = Card(launcher.multiprocessors, launcher.shared_bytes_per_multiprocessor)
         self._variants: dict[tuple[Tiling, Activation], Variant] = {}
         if not self._hopper:
             blocks = SPLIT_BLOCKS * launcher.multiprocessors
@@ -107,9 +107,9 @@ class Gemm:
         """Token counts are rounded up to a few, so that there are few kernels to compile."""
         counts = (*HOPPER_BLOCK_MS, 384, 512)
         problem = problem._replace(m=covering(counts, problem.m))
-        return (
-            hopper_tiling(problem, self.card.multiprocessors) if self._hopper else portable_tiling(problem, self.card)
-        )
+        if self._hopper:
+            return hopper_tiling(problem, self._card.multiprocessors)
+        return portable_tiling(problem, self._card)
 
     def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
         tiling = self.tiling(problem)

@@ -95,10 +95,8 @@ class CudaLoraOps:
     def write(self, site: int, x: Array, outputs: int, ends: SplitNorm | None, out: Array | None) -> PendingAddend:
         """Ahead of our own GEMM the grids leave room on each SM, for it to run beside them."""
         tokens, few = len(x), len(x) <= FEW_TOKENS
-        shrink_blocks, expand_blocks = (
-            self._multiprocessors * (BLOCKS_BESIDE_GEMM if out is None else each)
-            for each in (SHRINK_BLOCKS, EXPAND_BLOCKS)
-        )
+        shrink_blocks = self._multiprocessors * (BLOCKS_BESIDE_GEMM if out is None else SHRINK_BLOCKS)
+        expand_blocks = self._multiprocessors * (BLOCKS_BESIDE_GEMM if out is None else EXPAND_BLOCKS)
         shrinkers = min(shrink_blocks, tokens * 4 * SPLITS)
         self._projections += 1
         if out is None:

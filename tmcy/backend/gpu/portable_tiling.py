@@ -14,7 +14,7 @@ PORTABLE_BLOCK_MS = (8, 16, 32, 64)
 BLOCK_BYTES = 98 * 1024  # the shared memory that every supported card has for a block, less its static part
 RESERVED_BYTES = 2048  # of an SM's, for each block: that static part and the driver's
 SPLIT_BLOCKS = 3  # a product with splits has at most this many blocks for each SM
-MAX_TILE_SUMS = 64 * 132
+MAX_TILE_SUMS = 64 * (128 + 4)  # `tile_sums` of the largest candidate
 
 
 class Card(NamedTuple):
@@ -27,7 +27,7 @@ def _tiles(problem: GemmProblem, tiling: Tiling) -> int:
 
 
 def candidates(problem: GemmProblem, card: Card) -> Iterator[Tiling]:
-    """Blocks of eight warps, whose rings leave room for a second block if an SM has two to run."""
+    """Blocks of up to eight warps, whose rings leave room for a second block if an SM has two to run."""
     format, block_m = problem.format, covering(PORTABLE_BLOCK_MS, problem.m)
     for block_n in (32, 64) if format.bits == 16 and block_m < 64 else (32, 64, 128):
         band_strips = 2 if format.bits == 4 and block_m >= 32 and block_n >= 64 else 1

@@ -50,15 +50,17 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 2 * self.block_n * self.band_warps // self.band_strips or 2 * self.block_n + 64
+        if self.band_warps:
+            return 2 * self.block_n * self.band_warps // self.band_strips
+        return 2 * self.block_n + 64
 
     @property
     def blocks_by_registers(self) -> int:
         """How many blocks an SM's registers can hold without spills: sums, fragments and the rest."""
         if self.band_warps:
-            return (
-                768 if self.block_m <= 16 else 512 if self.band_strips * self.block_m < 128 else 256
-            ) // self.threads
+            many_sums = self.band_strips * self.block_m >= 128
+            resident_threads = 256 if many_sums else 512 if self.block_m > 16 else 768
+            return resident_threads // self.threads
         sums = self.block_m if self.format.bits == 8 else self.block_m // 2
         registers = sums + (52 if self.format.bits == 16 else 64)
         warps = 4 * (512 // round_up(registers, 8))  # each of four schedulers has 512 registers a lane
@@ -133,7 +135,25 @@ class Costs(NamedTuple):
 
 COSTS = Costs()
 EXPERT_COSTS = Costs(
-    0.17, 0.042, 2.7, 32.0, 25.0, 3.8, 0.49, 4.1, 0.86, 0.084, 0.58, 0.038, 0.13, 3.6, 4.9, 0.16, 0.081, 0.012, 0.15
+    l2=0.17,
+    flop=0.042,
+    weight_16=2.7,
+    weight_8=32.0,
+    weight_4=25.0,
+    refill=3.8,
+    step=0.49,
+    serial=4.1,
+    wave=0.86,
+    block=0.084,
+    split=0.58,
+    each_split=0.038,
+    sharing=0.13,
+    tile=3.6,
+    split_tile=4.9,
+    whole_sm=0.16,
+    short_rows=0.081,
+    short_tiles=0.012,
+    imbalance=0.15,
 )
 
 
