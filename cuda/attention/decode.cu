@@ -4,10 +4,11 @@
 //
 // Grid: (KV heads × ROW_TILES, work items × pieces). An item is an even share of the keys that a sequence sees.
 // The host sizes items for the layer with the most KV heads. Another may cut each into pieces, which then count as
-// items. The rows of a product are a KV head's queries, token after token, and a tile is 16 or 32 of them. Tiles run
-// side by side, so all but one find the cache in L2. Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in
-// one slice of the head, and brings them through a ring of its own. With a single slice, warps meet only at the start
-// and the end.
+// items. The rows of a product are a KV head's queries, token after token, and a tile is 16 or 32 of them.
+// Tiles run side by side, so all but one find the cache in L2.
+//
+// Block: each step takes STEP_KEYS keys. A warp owns 16 of them, in one slice of the head, and brings
+// them through a ring of its own. With a single slice, warps meet only at the start and the end.
 //
 // Warps merge through shared memory. A sequence's items merge through `partials`: the last to arrive
 // adds them all up in order, so the result does not depend on which one that is.
