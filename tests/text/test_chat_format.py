@@ -77,6 +77,74 @@ def test_earlier_reasoning_goes_where_the_template_looks(tagged):
     )
 
 
+def said(*texts):
+    """Turns whose texts start with their roles' initials."""
+    roles = {"s": "system", "u": "user", "a": "assistant"}
+    return [{"role": roles[text[0]], "content": text} for text in texts]
+
+
+def refusing(condition):
+    return "{% for m in messages if " + condition + " %}{{ raise_exception('no') }}{% endfor %}" + PLAIN
+
+
+ONE_SYSTEM = "[system]s1\n\ns2[user]u1[assistant]a1[user]s3[user]u2[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (PLAIN, "[system]s1[system]s2[user]u1[assistant]a1[system]s3[user]u2[assistant]"),
+        (refusing("m.role == 'system' and m is not sameas messages[0]"), ONE_SYSTEM),
+        (PLAIN.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]"), ONE_SYSTEM),
+        (
+            "{% for m in messages %}{% if not loop.first and m.role in ('system', loop.previtem.role) %}"
+            "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}" + PLAIN,
+            "[system]s1\n\ns2[user]u1[assistant]a1[user]s3\n\nu2[assistant]",
+        ),
+    ],
+    ids=["shows", "refuses", "drops", "alternates"],
+)
+def test_every_system_text_reaches_the_model_and_a_later_one_keeps_the_prefix(untagged, template, expected):
+    model, turns = Model(untagged, template), said("s1", "s2", "u1", "a1", "s3", "u2")
+    earlier, whole = (model.template.render(model.format.history(each)) for each in (turns[:3], turns))
+    assert whole == expected and whole.startswith(earlier)
+    assert turns == said("s1", "s2", "u1", "a1", "s3", "u2")
+
+
+def test_the_system_text_stays_in_a_tool_loop_where_the_template_writes_it_into_the_last_turn(tagged):
+    template = FAMILIES["hermes"].template.replace("m in messages", "m in messages if m.role != 'system'")
+    rule = "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }}"
+    model = Model(tagged, template.replace("[{{ m.role }}]", "[{{ m.role }}]" + rule + "{{ '\\n\\n' }}{% endif %}"))
+    asked = rendered(model, [*said("s1"), *Model.QUESTION])
+    assert "[user]s1\n\nWhy?" in asked and rendered(model, [*said("s1"), *LOOP]).startswith(asked)
+
+
+def test_text_before_a_call_joins_the_reasoning_where_the_template_refuses_both(tagged):
+    refusal = refusing("m.tool_calls and m.content and m.thinking").removesuffix(PLAIN)
+    model = Model(tagged, refusal + FAMILIES["gpt-oss"].template)
+    turn = calling(("find", {}), reasoning_content="Hm.", content="Wait.")
+    assert "analysis<|message|>Hm.\n\nWait.<|end|>" in rendered(model, [*Model.QUESTION, turn])
+
+
+def test_a_template_that_takes_arguments_only_as_text_is_detected_and_given_text(tagged):
+    template = FAMILIES["deepseek-v3.1"].template
+    as_text = Model(tagged, template.replace("{{ a|tojson }}", "{{ '' + a }}"))
+    assert as_text.format.tool_call_parser == "deepseek"
+    assert rendered(as_text, LOOP) == rendered(Model(tagged, template), LOOP)
+
+
+@pytest.mark.parametrize(
+    ("taken", "expected"),
+    [
+        (["low", "medium", "xhigh"], ["low", "low", "xhigh", "xhigh", "odd"]),
+        (["none", "high"], ["none", "high", "high", "high", "odd"]),
+    ],
+)
+def test_an_effort_that_the_template_refuses_has_a_nearest_one(untagged, taken, expected):
+    model = Model(untagged, refusing(f"reasoning_effort is defined and reasoning_effort not in {taken}"))
+    assert [model.format.nearest_effort(effort) for effort in ("none", "low", "high", "max", "odd")] == expected
+
+
 def test_internlm_is_shown_its_tools_calls_and_results_although_its_template_knows_none(tagged):
     listed = json.dumps([TOOLS[0]["function"]])
     call = '<|action_start|><|plugin|>\n{"name": "find", "parameters": {"text": "%s"}}<|action_end|>'

@@ -48,7 +48,7 @@ def argument_forms(turns: list[Turn]) -> Iterator[list[Turn]]:
         yield turns
         return
     yield _with_arguments(turns, _parsed)
-    yield turns
+    yield _with_arguments(turns, lambda given: given if isinstance(given, str) else _json_text(given))
     yield _with_arguments(turns, lambda given: parsed if isinstance(parsed := _parsed(given), dict) else {})
 
 
@@ -86,6 +86,10 @@ def _with_arguments(turns: list[Turn], convert: Callable[[Any], Any]) -> list[Tu
         return turn | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list) else turn
 
     return list(map(with_calls, turns))
+
+
+def _json_text(arguments: Any) -> str:
+    return json.dumps(_parsed(arguments), ensure_ascii=False)
 
 
 def _parsed(arguments: Any) -> Any:

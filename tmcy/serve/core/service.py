@@ -45,9 +45,6 @@ class Conversation:
         if not self.messages:
             raise ValueError("the conversation has no messages")
 
-    def template_variables(self) -> Json:
-        return ({"tools": self.tools} if self.tools else {}) | self.variables
-
 
 class Service:
     """One pipeline under one operator's settings.
@@ -101,7 +98,7 @@ class Service:
             chat.messages,
             config,
             True,
-            chat.template_variables(),
+            self._template_variables(chat),
             add_special_tokens=chat.add_special_tokens,
             chat_format=self.chat_format,
             tool_use=ToolUse(chat.tools, chat.tool_choice, chat.parallel_calls),
@@ -117,13 +114,19 @@ class Service:
             return encode(
                 prompt.messages,
                 True,
-                prompt.template_variables(),
+                self._template_variables(prompt),
                 add_special_tokens=prompt.add_special_tokens,
                 chat_format=self.chat_format,
                 limit=limit,
             )
         except PromptTooLong:
             raise PromptTooLong(f"the input has more than {limit} tokens, the most that are counted") from None
+
+    def _template_variables(self, chat: Conversation) -> Json:
+        variables: Json = ({"tools": chat.tools} if chat.tools else {}) | chat.variables
+        if "reasoning_effort" in variables:
+            variables["reasoning_effort"] = self.chat_format.nearest_effort(variables["reasoning_effort"])
+        return variables
 
     def _check_logprobs(self, config: GenerationConfig) -> None:
         asked, limit = max(config.logprobs or 0, config.prompt_logprobs or 0), self.settings.max_logprobs

@@ -11,8 +11,8 @@ from typing import Any
 from tmcy.core import checks
 from tmcy.text.chat_template import ChatTemplate
 from tmcy.text.grammar.response_format import check
-from tmcy.text.messages import plain
-from tmcy.text.parsing.detection import Habits, detect
+from tmcy.text.messages import turns_of
+from tmcy.text.parsing.detection import EFFORTS, Habits, detect
 from tmcy.text.parsing.formats import (
     BARE_JSON,
     REASONING_FORMATS,
@@ -23,7 +23,7 @@ from tmcy.text.parsing.formats import (
     ReasoningFormat,
 )
 from tmcy.text.parsing.guidance import AnswerGrammar, Lark
-from tmcy.text.parsing.history import adapt
+from tmcy.text.parsing.history import adapt, is_plain
 from tmcy.text.parsing.parser import AnswerParser, Syntax
 from tmcy.text.parsing.tools import ToolUse
 from tmcy.text.tokenizer import Tokenizer
@@ -103,14 +103,19 @@ class ChatFormat:
 
     def history(self, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> Sequence[Any]:
         """The conversation in a form of which the template refuses and drops nothing. See docs/tools.md."""
-        keys = ("tool_calls", "tool_call_id", "reasoning_content", "reasoning")
-        if not tools and all(isinstance(turn, Mapping) and not any(map(turn.get, keys)) for turn in messages):
+        if not tools and is_plain(messages):
             return messages
-        turns = plain(list(messages))
         listed = tools if isinstance(tools, (list, tuple)) else [tools] * bool(tools)
-        if not all(isinstance(item, dict) for item in [*turns, *listed]):
+        if not all(isinstance(tool, dict) for tool in listed):
             return messages  # the template's checks say what is wrong
-        return adapt(turns, listed, self._habits)
+        return adapt(turns_of(messages), listed, self._habits)
+
+    def nearest_effort(self, effort: str) -> str:
+        """The closest `reasoning_effort` that the template takes, and of two the higher. Templates have few each."""
+        if effort not in EFFORTS:
+            return effort
+        rank = EFFORTS.index
+        return min(reversed(self._habits.efforts), key=lambda taken: abs(rank(taken) - rank(effort)), default=effort)
 
     def plan(
         self,

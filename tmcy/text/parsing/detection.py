@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tmcy.text.messages import Turn
 from tmcy.text.parsing.deltas import CallStart, Message
 from tmcy.text.parsing.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, Opening
 from tmcy.text.parsing.parser import AnswerParser, Syntax
 from tmcy.text.parsing.tools import ToolUse
 
 _QUESTION, _ANSWER, _THOUGHT, _NAME = "ProbeQuestion", "ProbeAnswer", "ProbeThought", "probe_tool"
+_RULE, _REMARK = "ProbeRule", "ProbeRemark"
 _TEXT = "two words"
 _ARGUMENTS = {"count": 7, "text": _TEXT}
 _PARAMETERS = {
@@ -22,6 +24,9 @@ _PARAMETERS = {
 _SCHEMA = {"type": "object", "properties": _PARAMETERS, "required": [*_PARAMETERS]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _SCHEMA}}]
 _SHORT_ID, _LONG_ID = "a1b2c3d4e", "call_0123456789abcdef01234567"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+"""The values of `reasoning_effort` that the protocols define, from least to most."""
+
 _TAGS = {tag for tags in REASONING_FORMATS.values() if not tags.channels for tag in (tags.open, tags.close)}
 
 
@@ -36,7 +41,11 @@ class Habits:
         renders_tools, renders_calls: Whether the prompt shows the tools, and the calls of earlier turns.
         renders_one_call: It refuses or drops a second call in one turn.
         needs_short_ids: It refuses a call id that is not nine letters and digits.
-        reasoning_key: The key of a message under which it looks for earlier reasoning.
+        renders_later_system: It shows a system turn that is not the first turn, and keeps the first.
+        drops_system_in_loop: It shows the system text only when the user has the last turn.
+        needs_alternation: It refuses two user turns in a row.
+        refuses_preamble: It refuses a turn with reasoning, text and a call.
+        efforts: Those of EFFORTS that it takes.
     """
 
     calls: str | None
@@ -47,29 +56,41 @@ class Habits:
     renders_calls: bool
     renders_one_call: bool
     needs_short_ids: bool
-    reasoning_key: str | None
+    renders_later_system: bool
+    drops_system_in_loop: bool
+    needs_alternation: bool
+    refuses_preamble: bool
+    efforts: tuple[str, ...]
 
 
 def detect(render: Callable[..., str], source: str, added_tokens: Collection[str], family: str | None) -> Habits:
     """`render` and `source` are the template's. `family`, if given, is the only call format to consider."""
 
-    def whole(*turns: dict[str, Any], **variables: Any) -> str:
+    def whole(*turns: Turn, **variables: Any) -> str:
         try:
-            return render([{"role": "user", "content": _QUESTION}, *turns], **{"tools": _TOOLS, **variables})
+            return render(turns, **{"tools": _TOOLS, **variables})
         except ValueError:
             return ""
 
-    def turn(message: dict[str, Any]) -> str:
-        return whole(message, add_generation_prompt=False).rpartition(_QUESTION)[2]
+    def turn(message: Turn) -> str:
+        return whole(question, message, add_generation_prompt=False).rpartition(_QUESTION)[2]
 
-    prompt = whole()
-    header = (prompt or whole(tools=None)).rpartition(_QUESTION)[2]
+    def shows(*turns: Turn, **variables: Any) -> bool:
+        """Whether the prompt has the text of every turn."""
+        text = whole(*turns, **variables) or whole(*turns, tools=None, **variables)
+        return all(each["content"] in text for each in turns)
+
+    question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+    rule, remark = {"role": "system", "content": _RULE}, {"role": "system", "content": _REMARK}
+    loop = _calling(_SHORT_ID), {"role": "tool", "tool_call_id": _SHORT_ID, "name": _NAME, "content": _ANSWER}
+    prompt = whole(question)
+    header = (prompt or whole(question, tools=None)).rpartition(_QUESTION)[2]
     header = header[: min((header.index(tag) for tag in _TAGS if tag in header), default=None)].rstrip()
     rendered = turn(_calling(_SHORT_ID))
     renders_calls = _TEXT in rendered
     families = [family] if family else list(CALL_FORMATS)
     if renders_calls:
-        ending = turn({"role": "assistant", "content": _ANSWER}).rpartition(_ANSWER)[2]
+        ending = turn(answer).rpartition(_ANSWER)[2]
         text = rendered.lstrip().removeprefix(header.lstrip()).removesuffix(ending)
         found = _first(families, lambda name, variant: _parses(name, variant, text))
     else:
@@ -78,7 +99,6 @@ def detect(render: Callable[..., str], source: str, added_tokens: Collection[str
         found = _first(families, lambda _, variant: _shows(shown, variant.evidence))
     name = found[0] if found else family
     variants = sorted(CALL_FORMATS[name], key=lambda variant: (name, variant) != found) if name else []
-    keys = ("reasoning_content", "thinking", "reasoning")
     return Habits(
         calls=name,
         variants=tuple(variants),
@@ -88,11 +108,15 @@ def detect(render: Callable[..., str], source: str, added_tokens: Collection[str
         renders_calls=renders_calls,
         renders_one_call=renders_calls and turn(_calling(_SHORT_ID, _SHORT_ID[::-1])).count(_TEXT) < 2,
         needs_short_ids=renders_calls and not turn(_calling(_LONG_ID)),
-        reasoning_key=next((key for key in keys if _THOUGHT in turn(_calling(_SHORT_ID) | {key: _THOUGHT})), None),
+        renders_later_system=shows(rule, question, answer, remark, question),
+        drops_system_in_loop=shows(rule, question) and shows(question, *loop) and not shows(rule, question, *loop),
+        needs_alternation=shows(question) and not shows(question, question),
+        refuses_preamble=renders_calls and not turn(_calling(_SHORT_ID) | answer | {"reasoning_content": _THOUGHT}),
+        efforts=tuple(effort for effort in EFFORTS if shows(question, reasoning_effort=effort)),
     )
 
 
-def _calling(*ids: str) -> dict[str, Any]:
+def _calling(*ids: str) -> Turn:
     calls = [{"id": id, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}} for id in ids]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 

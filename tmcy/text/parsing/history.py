@@ -7,19 +7,36 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby, pairwise
 from typing import Any
 
-from tmcy.text.messages import Turn, turns_of
+from tmcy.text.messages import Turn
 from tmcy.text.parsing.detection import Habits
 from tmcy.text.parsing.formats import CallFormat
 
 _INTERNLM_PLUGIN = " name=<|plugin|>"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers reads any of them
+
+
+def is_plain(messages: Sequence[Any]) -> bool:
+    """Whether every template takes the conversation as it is, so that its habits need not be learnt."""
+    if not all(isinstance(turn, Mapping) and not turn.get("tool_calls") for turn in messages):
+        return False
+    roles = [turn.get("role") for turn in messages]
+    return "tool" not in roles and "system" not in roles[1:] and ("user", "user") not in pairwise(roles)
 
 
 def adapt(turns: list[Turn], tools: Sequence[Any] | None, habits: Habits) -> list[Turn]:
-    """The turns, which are the caller's own copies, are changed in place too."""
+    """The turns, which are the caller's own from `turns_of`, are changed in place too."""
+    if not habits.renders_later_system:
+        turns = _one_system_turn(turns)
+    if habits.drops_system_in_loop and turns[0]["role"] == "system" and turns[-1]["role"] == "tool":
+        turns = _system_in_last_question(turns)
+    if habits.needs_alternation:
+        turns = _join_runs(turns, "user")
     for turn in turns:
-        _copy_reasoning(turn, habits)
+        if habits.refuses_preamble:
+            _preamble_to_reasoning(turn)
         if habits.needs_short_ids:
             _shorten_ids(turn)
     if habits.renders_one_call:
@@ -40,11 +57,35 @@ def _calls(turn: Turn) -> list[Turn]:
     return []
 
 
-def _copy_reasoning(turn: Turn, habits: Habits) -> None:
-    reasoning = turn.get("reasoning_content") or turn.get("reasoning")
-    clashes = habits.calls == "harmony" and turn.get("content") and turn.get("tool_calls")  # its template raises
-    if habits.reasoning_key and isinstance(reasoning, str) and not clashes and not turn.get(habits.reasoning_key):
-        turn[habits.reasoning_key] = reasoning
+def _join_runs(turns: list[Turn], role: str) -> list[Turn]:
+    """Makes one turn of each run of `role`'s."""
+    joined: list[Turn] = []
+    for has_role, each in groupby(turns, lambda turn: turn["role"] == role):
+        run = list(each)
+        joined += [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)}] if has_role else run
+    return joined
+
+
+def _one_system_turn(turns: list[Turn]) -> list[Turn]:
+    """A later system text becomes a user's turn where it stands. In the first turn it would spoil the cached prefix."""
+    first, *later = _join_runs(turns, "system")
+    return [first, *(turn | {"role": "user"} if turn["role"] == "system" else turn for turn in later)]
+
+
+def _system_in_last_question(turns: list[Turn]) -> list[Turn]:
+    """That is where such a template puts it when the question is the last turn."""
+    system, *rest = turns
+    if (question := next((turn for turn in reversed(rest) if turn["role"] == "user"), None)) is None:
+        return turns
+    question["content"] = f"{system['content']}\n\n{question['content']}"
+    return rest
+
+
+def _preamble_to_reasoning(turn: Turn) -> None:
+    """Such a template shows the text before a call as reasoning anyway."""
+    if "tool_calls" in turn and (thoughts := [turn.pop(key) for key in _REASONING_KEYS if key in turn]):
+        texts = [str(text) for text in (thoughts[0], turn["content"]) if text]
+        turn.update(reasoning_content="\n\n".join(texts), content="")
 
 
 def _shorten_ids(turn: Turn) -> None:
@@ -97,7 +138,7 @@ def _written(calls: list[Turn], form: CallFormat) -> str:
 
 def _add_tools(turns: list[Turn], functions: list[Mapping[str, Any]], habits: Habits) -> None:
     """Shows the tools to the families whose templates take no `tools`, in the place where each expects them."""
-    has_system = bool(turns) and turns[0].get("role") == "system"
+    has_system = turns[0]["role"] == "system"
     listed = json.dumps(functions, ensure_ascii=False)
     if habits.calls == "internlm":
         turns.insert(int(has_system), {"role": "system" + _INTERNLM_PLUGIN, "content": listed})
@@ -112,5 +153,5 @@ def _add_tools(turns: list[Turn], functions: list[Mapping[str, Any]], habits: Ha
         example = _written([{"function": {"name": "NAME", "arguments": {"KEY": "VALUE"}}}], habits.variants[0])
         text = f"## Tools\nYou can call these tools:\n{listed}\n\nWrite a call in exactly this form:\n{example}"
         if has_system:
-            text = f"{turns_of([turns.pop(0)])[0]['content']}\n\n{text}"
+            text = f"{turns.pop(0)['content']}\n\n{text}"
         turns.insert(0, {"role": "system", "content": text})
