@@ -60,6 +60,20 @@ def test_openai_agents(served, weather, asked, stream):
     assert kinds == ["reasoning_item", "tool_call_item", "tool_call_output_item", "message_output_item"]
 
 
+def test_openai_agents_with_a_namespace(served, weather, asked):
+    served.say(calling(("sky__weather", {"unit": "°F"})), after_result="Warm.")
+    tools = agents.tool_namespace(name="sky", description="What is above.", tools=[agents.function_tool(weather)])
+    result = asyncio.run(agents.Runner.run(agents.Agent("Forecaster", model="tiny", tools=tools), "Hello"))
+    assert (asked, result.final_output) == (["°F"], "Warm.")
+
+
+def test_openai_agents_with_a_custom_tool(served, weather, asked):
+    served.say(calling(("look", {"input": 'up\n"now"'})), after_result="Warm.")
+    tool = agents.CustomTool("look", "Looks.", lambda context, text: weather(text))
+    result = asyncio.run(agents.Runner.run(agents.Agent("Forecaster", model="tiny", tools=[tool]), "Hello"))
+    assert (asked, result.final_output) == (['up\n"now"'], "Warm.")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", ["openai", "openai-chat", "anthropic"])
 def test_pydantic_ai(served, weather, asked, api, stream):

@@ -6,6 +6,8 @@ from anthropic.types import Message
 
 from tests.serve.support import HELLO, UNIT, serving
 from tests.text.families import calling
+from tmcy import ChatTemplateConfig, Pipeline
+from tmcy.text.chat_template import ChatTemplate
 
 TOOLS = [{"name": "weather", "input_schema": UNIT}]
 CALL = '<tool_call>{"name": "weather", "arguments": {"unit": "°F"}}</tool_call>'
@@ -109,3 +111,23 @@ def test_keys_and_limits_apply_and_errors_have_anthropics_shape(pipe):
         assert refusal(system="#" * 3000, stream=True)[:2] == (400, "invalid_request_error")
         assert "messages.0.content.0: " in refusal(messages=[{"role": "user", "content": [image]}])[2]
         assert messages_of(served).count_tokens(model="tiny", messages=HELLO, system="#" * 3000).input_tokens > 3000
+
+
+def test_claude_codes_billing_line_is_left_out_and_its_tool_search_is_read(scripted):
+    def count(system, found):
+        call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+        history = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        return messages_of(scripted()).count_tokens(model="tiny", system=system, messages=history).input_tokens
+
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cc_version=2;", "Be brief.")]
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    assert count(system, found) == count("Be brief.", "The tool weather can be called.")
+
+
+def test_an_effort_that_the_template_refuses_becomes_its_nearest(pipe):
+    jinja = "{{ {'low': 'a', 'xhigh': 'a b c d'}[reasoning_effort] + '' }}{{ messages[0].content }}"
+    template = ChatTemplate(pipe.tokenizer, ChatTemplateConfig(jinja=jinja))
+    with serving(Pipeline(pipe.engine, pipe.tokenizer, template)) as served:
+        counted = messages_of(served).count_tokens(model="tiny", messages=HELLO, output_config={"effort": "high"})
+    assert counted.input_tokens == len(template.encode(HELLO, reasoning_effort="xhigh"))

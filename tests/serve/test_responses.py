@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.serve.support import UNIT, events_of
+from tests.serve.support import HELLO, UNIT, events_of
 from tests.text.families import calling
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": UNIT, "strict": True}]
@@ -60,6 +60,38 @@ def test_every_event_has_the_clients_shape_and_they_add_up_to_the_response(scrip
     assert summary(streamed) == summary(Response.model_validate(served.post("/v1/responses", **body)))
 
 
+def test_a_namespaced_custom_tool_streams_and_its_grammar_is_shown(scripted):
+    served = scripted()
+    served.say(calling(("files__patch", {"input": "+a\n"})))
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "[+-].*"}
+    patch = {"type": "custom", "name": "patch", "description": "Edits.", "format": grammar}
+    tools = [{"type": "namespace", "name": "files", "description": "On disk.", "tools": [patch]}]
+    body = {"model": "tiny", "input": "Hello", "tools": tools, "stream": True}
+    events = events_of(served.http.post("/v1/responses", json=body))
+    *_, delta, done, _, last = map(pydantic.TypeAdapter(ResponseStreamEvent).validate_python, events)
+    [call] = last.response.output
+    assert (call.type, call.namespace, call.name, call.status) == ("custom_tool_call", "files", "patch", "completed")
+    assert delta.delta == done.input == call.input == "+a\n"
+
+    text = {"type": "string", "description": "Text in this regex grammar:\n[+-].*"}
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    function = {"name": "files__patch", "description": "On disk.\n\nEdits.", "parameters": parameters}
+    prompt = served.pipe.chat_template.encode(HELLO, tools=[{"type": "function", "function": function}])
+    assert last.response.usage.input_tokens == len(prompt)
+
+
+def test_web_search_beside_other_tools_is_left_out_and_the_operator_is_told_once(scripted, caplog):
+    served = scripted(max_queue=7)  # a server that has yet to log anything
+    served.say("Hi.")
+    plain, *searching = (
+        served.client.responses.create(model="tiny", input="Hello", tools=TOOLS + [{"type": "web_search"}] * count)
+        for count in (0, 1, 1)
+    )
+    for response in searching:
+        assert (response.tools, response.usage.input_tokens) == (plain.tools, plain.usage.input_tokens)
+    assert caplog.text.count("web_search is left out") == 1
+
+
 def test_a_format_is_enforced_after_the_reasoning(scripted):
     class Reading(pydantic.BaseModel):
         warm: bool
@@ -93,6 +125,8 @@ def test_an_answer_that_is_cut_short_is_incomplete(scripted):
         ({"background": True}, "background needs stored state"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "not 'item_reference'"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [*TOOLS, {"type": "file_search"}]}, "not 'file_search'"),
+        ({"tools": [*TOOLS, {"type": "custom", "name": "weather"}]}, "two tools have one name: 'weather'"),
         ({"top_logprobs": 2}, "logprobs"),
     ],
 )

@@ -52,6 +52,22 @@ def test_reasoning_is_never_searched_for_calls_and_stays_in_content_unless_asked
     assert answer(scripted(reasoning_parser="auto")) == (thought, "I will not.", [], "stop")
 
 
+def test_with_a_reasoning_parser_every_message_and_delta_has_the_field(scripted):
+    served = scripted(reasoning_parser="auto")
+    served.say("Hi.")
+    assert served.chat().choices[0].message.reasoning_content is None
+    assert {chunk.choices[0].delta.reasoning_content for chunk in served.chat(stream=True)} == {None}
+
+
+@pytest.mark.parametrize("role", ["ipython", "environment"])
+def test_llamas_and_internlms_names_for_a_tools_turn(scripted, role):
+    def prompt(role):
+        turns = [*HELLO, calling(WEATHER), {"role": role, "content": {"sky": "sunny"}}]
+        return scripted().post("/tokenize", messages=turns)["tokens"]
+
+    assert prompt(role) == prompt("tool")
+
+
 def test_the_pipelines_parser_stays_when_the_server_names_the_other(scripted):
     scripted().say("<think>Hm.</think>Hi.")
     base = scripted().pipe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,6 +11,9 @@ from tmcy.serve.core.schema import Count, GenerationBody, Many, Part, Stops, Tem
 from tmcy.serve.core.service import Conversation
 from tmcy.serve.core.turns import Turns
 from tmcy.serve.core.wire import Json
+
+_BILLING_LINE = "x-anthropic-billing-header:"
+"""Claude Code's first system block. It is not for the model, and it varies, which would spoil the cached prefix."""
 
 
 class Text(Part):
@@ -29,10 +33,21 @@ class ToolUse(Part):
     input: dict[str, Any]
 
 
+class ToolReference(Part):
+    """What a client's search for tools finds. The model is shown every tool of the request, deferred or not."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can be called."
+
+
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Many[Text] = ""
+    content: str | Many[Annotated[Text | ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
@@ -113,8 +128,11 @@ class CountRequest(TemplateFields):
 
     def chat(self) -> Conversation:
         turns = Turns()
-        if self.system:
-            turns.add_text("system", _joined(self.system))
+        system = self.system
+        if not isinstance(system, str):
+            system = _joined(block for block in system if not block.text.startswith(_BILLING_LINE))
+        if system:
+            turns.add_text("system", system)
         for message in self.messages:
             message.add_to(turns)
         messages = turns.messages
@@ -144,5 +162,5 @@ class MessagesRequest(CountRequest, GenerationBody):
         return None if wanted is None else {"type": "json_schema", "json_schema": {"schema": wanted.json_schema}}
 
 
-def _joined(content: str | list[Text]) -> str:
+def _joined(content: str | Iterable[Text | ToolReference]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)

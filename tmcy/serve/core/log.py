@@ -29,6 +29,13 @@ class OperatorLog:
         self._admission = admission
         self._interval = interval
         self._watching = False
+        self._said: set[str] = set()
+
+    def once(self, warning: str) -> None:
+        """For what every request of some client would repeat."""
+        if warning not in self._said:
+            self._said.add(warning)
+            logger.warning(warning)
 
     def refused(self, scope: Scope, error: ApiError) -> None:
         """Counts a refusal, and logs it. The whole message, which may quote a prompt, is logged only from INFO."""

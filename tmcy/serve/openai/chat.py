@@ -34,11 +34,13 @@ class ChatExchange(ChoicesExchange):
         self._job, self._parsers = job, [job.plan.parser() for _ in range(self.n)]
         self._calls: Counter[int] = Counter()  # by choice
         self._opened: set[int] = set()
+        # OpenAI's client raises AttributeError for a field that it does not define, unless the field is sent.
+        self._always: Json = {"reasoning_content": None} if self.service.chat_format.splits_reasoning else {}
         return [job]
 
     def choice(self, whole: Response) -> Json:
         parsed = Message.of(self._parse(whole))
-        message: Json = {"role": "assistant", "content": parsed.content}
+        message: Json = {"role": "assistant", "content": parsed.content, **self._always}
         if parsed.reasoning_content is not None:
             message["reasoning_content"] = parsed.reasoning_content
         if parsed.tool_calls:
@@ -71,6 +73,7 @@ class ChatExchange(ChoicesExchange):
         return parser.push(piece.text) + parser.finish() if piece.finish_reason else parser.push(piece.text)
 
     def _plain_chunk(self, index: int, delta: str) -> str:
+        delta += ',"reasoning_content":null' if self._always else ""
         return self.chunk(f'{{"index":{index},"delta":{{{delta}}},"logprobs":null,"finish_reason":null}}')
 
     def _delta(self, choice: int, deltas: list[Delta]) -> Json:
@@ -86,7 +89,7 @@ class ChatExchange(ChoicesExchange):
             else:
                 call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += delta.text
-        return merged | {"tool_calls": [*calls.values()]} if calls else merged
+        return self._always | merged | ({"tool_calls": [*calls.values()]} if calls else {})
 
     def _entry(self, piece: Response, key: str, message: Json) -> Json:
         reason = "tool_calls" if piece.finish_reason == "stop" and self._calls[piece.choice] else piece.finish_reason

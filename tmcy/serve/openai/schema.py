@@ -12,6 +12,9 @@ from tmcy.serve.core.schema import Count, GenerationBody, Many, Part, Prompts, T
 from tmcy.serve.core.service import Conversation
 from tmcy.serve.core.wire import Json
 
+_USUAL_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
+"""The last two are what Llama 3 and InternLM call a tool's result."""
+
 
 class StreamOptions(Part):
     include_usage: bool | None = None
@@ -85,11 +88,11 @@ class CompletionRequest(ChoicesRequest):
 class ChatMessage(Part):
     model_config = ConfigDict(extra="allow")  # the template decides what else it reads
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "ipython", "environment"]
     content: str | Many[dict[str, Any]] | dict[str, Any] | None = None  # a tool's result may be an object
 
     def turn(self) -> Json:
-        turn = dict(self) | {"role": "system" if self.role == "developer" else self.role}
+        turn = dict(self) | {"role": _USUAL_ROLES.get(self.role, self.role)}
         if self.content is None and isinstance(turn.get("refusal"), str):
             turn["content"] = turn.pop("refusal")
         return {name: value for name, value in turn.items() if value is not None}

@@ -15,6 +15,7 @@ from tmcy.serve.core.errors import ApiError, error_body
 from tmcy.serve.core.service import Service
 from tmcy.serve.core.wire import Json, encode_json, named_event
 from tmcy.serve.responses.schema import ResponsesRequest
+from tmcy.serve.responses.tools import CUSTOM_INPUT, Custom, WebSearch, callable_tools
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -40,6 +41,9 @@ class ResponsesExchange(BlockExchange):
             max_new_tokens=request.max_output_tokens,
             response_format=request.text.response_format(),
         )
+        self._tools = callable_tools(request.tools)
+        if any(isinstance(tool, WebSearch) for tool in request.tools):
+            self.service.log.once("the hosted tool web_search is left out of prompts, since this server cannot run it")
         return self.service.chat_job(request.chat(), self._config)
 
     def body(self, finished: Sequence[Response]) -> str:
@@ -57,12 +61,17 @@ class ResponsesExchange(BlockExchange):
         return events
 
     def extended(self, block: Block, text: str) -> str:
-        return self._text_event(block, "delta", delta=text)
+        return "" if self._is_custom(block) else self._text_event(block, "delta", delta=text)
 
     def closed(self, block: Block, cut_short: bool) -> str:
-        if block.kind == "call":
+        if self._is_custom(block):  # its input is inside JSON, so it is sent whole
+            text = _custom_input(block)
+            cut_short, place = text is None, self._place(block)
+            events = self._event("custom_tool_call_input.delta", **place, delta=text or "")
+            events += self._event("custom_tool_call_input.done", **place, input=text or "")
+        elif block.kind == "call":
             cut_short = block.arguments() is None
-            events = self._text_event(block, "done", name=block.name, arguments=block.text)
+            events = self._text_event(block, "done", name=self._tools[block.name].name, arguments=block.text)
         else:
             events = self._text_event(block, "done", text=block.text)
             events += self._event("content_part.done", **self._place(block), part=_part(block))
@@ -79,6 +88,9 @@ class ResponsesExchange(BlockExchange):
         events = named_event("error", sequence_number=next(self._sequence), **details, **error_body(error))
         return events + self._event("failed", response=self._response("failed") | {"error": cause})
 
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and isinstance(self._tools[block.name], Custom)
+
     def _event(self, kind: str, **fields: Any) -> str:
         return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
 
@@ -93,8 +105,14 @@ class ResponsesExchange(BlockExchange):
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._place(block)["item_id"], "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
+            item |= self._tools[block.name].model_dump(include={"name", "namespace"}, exclude_none=True)
+            if self._is_custom(block):
+                return item | {
+                    "type": "custom_tool_call",
+                    "call_id": block.call_id,
+                    "input": _custom_input(block) or "",
+                }
+            return item | {"type": "function_call", "call_id": block.call_id, "arguments": block.text}
         content = [] if status == "in_progress" else [_part(block)]
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
@@ -103,7 +121,8 @@ class ResponsesExchange(BlockExchange):
     def _response(self, status: str) -> Json:
         request = self.request
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}
-        return request.model_dump(include=echoed | {"tool_choice", "tools"}, by_alias=True) | {
+        return request.model_dump(include=echoed | {"tool_choice"}, by_alias=True) | {
+            "tools": [tool.model_dump(exclude_none=True) for tool in request.tools if not isinstance(tool, WebSearch)],
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": self._created,
@@ -132,6 +151,12 @@ class ResponsesExchange(BlockExchange):
                 "total_tokens": prompt + output,
             },
         }
+
+
+def _custom_input(block: Block) -> str | None:
+    """None if the call was cut off, or has no such text."""
+    text = (block.arguments() or {}).get(CUSTOM_INPUT)
+    return text if isinstance(text, str) else None
 
 
 def _part(block: Block) -> Json:

@@ -10,6 +10,7 @@ from tmcy.serve.core.schema import Count, GenerationBody, Many, Part, TemplateFi
 from tmcy.serve.core.service import Conversation
 from tmcy.serve.core.turns import Turns
 from tmcy.serve.core.wire import Json
+from tmcy.serve.responses.tools import CUSTOM_INPUT, Named, Tool, ToolChoice, callable_tools
 
 
 class Text(Part):
@@ -37,15 +38,24 @@ class Reasoning(Part):
     summary: Texts = ""
 
 
-class FunctionCall(Part):
+class FunctionCall(Named):
     type: Literal["function_call"]
     call_id: str
-    name: str
     arguments: str
 
 
-class FunctionCallOutput(Part):
-    type: Literal["function_call_output"]
+class CustomCall(Named):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    input: str
+
+    @property
+    def arguments(self) -> Json:
+        return {CUSTOM_INPUT: self.input}
+
+
+class CallOutput(Part):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Texts
 
@@ -56,29 +66,10 @@ def _with_type(item: Any) -> Any:
 
 
 Item = Annotated[
-    Message | Reasoning | FunctionCall | FunctionCallOutput, Field(discriminator="type"), BeforeValidator(_with_type)
+    Message | Reasoning | FunctionCall | CustomCall | CallOutput,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
 ]
-
-
-class Tool(Part):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def in_chat_form(self) -> Json:
-        return {"type": "function", "function": {k: v for k, v in self if v is not None and k != "type"}}
-
-
-class AllowedTools(Part):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Many[Tool]
-
-    def in_chat_form(self) -> Json:
-        tools = [tool.in_chat_form() for tool in self.tools]
-        return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": tools}}
 
 
 class Format(Part):
@@ -110,9 +101,7 @@ class InputRequest(TemplateFields):
     input: str | Many[Item]
     instructions: str | None = None
     tools: Many[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Annotated[Tool | AllowedTools, Field(discriminator="type")] = (
-        "auto"
-    )
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -136,13 +125,13 @@ class InputRequest(TemplateFields):
                 turns.add_text("system" if item.role == "developer" else item.role, _joined(item.content))
             elif isinstance(item, Reasoning):
                 turns.add_reasoning(_joined(item.content or item.summary))
-            elif isinstance(item, FunctionCall):
-                turns.add_call(item.call_id, item.name, item.arguments)
+            elif isinstance(item, (FunctionCall, CustomCall)):
+                turns.add_call(item.call_id, item.function_name, item.arguments)
             else:
                 turns.add_result(item.call_id, _joined(item.output))
         return Conversation(
             turns.messages,
-            [tool.in_chat_form() for tool in self.tools],
+            [tool.in_chat_form() for tool in callable_tools(self.tools).values()],
             self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.in_chat_form(),
             self.parallel_tool_calls,
             self.template_variables(reasoning_effort=self.reasoning.effort, verbosity=self.text.verbosity),
