@@ -126,6 +126,12 @@ def test_text_before_a_call_joins_the_reasoning_where_the_template_refuses_both(
     assert "analysis<|message|>Hm.\n\nWait.<|end|>" in rendered(model, [*Model.QUESTION, turn])
 
 
+@pytest.mark.parametrize("shown", ["'' + m.content", "m.content if m.content is string else ''"])
+def test_a_result_that_is_an_object_becomes_text_where_the_template_refuses_or_drops_it(tagged, shown):
+    model = Model(tagged, FAMILIES["hermes"].template.replace("{{ m.content }}", "{{ " + shown + " }}"))
+    assert '[tool]{"sky": "晴"}' in rendered(model, [*LOOP, RESULTS[0] | {"content": {"sky": "晴"}}])
+
+
 def test_a_template_that_takes_arguments_only_as_text_is_detected_and_given_text(tagged):
     template = FAMILIES["deepseek-v3.1"].template
     as_text = Model(tagged, template.replace("{{ a|tojson }}", "{{ '' + a }}"))

@@ -41,6 +41,7 @@ class Habits:
         renders_tools, renders_calls: Whether the prompt shows the tools, and the calls of earlier turns.
         renders_one_call: It refuses or drops a second call in one turn.
         needs_short_ids: It refuses a call id that is not nine letters and digits.
+        renders_json_results: It shows a tool's result that is an object, and not text.
         renders_later_system: It shows a system turn that is not the first turn, and keeps the first.
         drops_system_in_loop: It shows the system text only when the user has the last turn.
         needs_alternation: It refuses two user turns in a row.
@@ -56,6 +57,7 @@ class Habits:
     renders_calls: bool
     renders_one_call: bool
     needs_short_ids: bool
+    renders_json_results: bool
     renders_later_system: bool
     drops_system_in_loop: bool
     needs_alternation: bool
@@ -82,7 +84,8 @@ def detect(render: Callable[..., str], source: str, added_tokens: Collection[str
 
     question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
     rule, remark = {"role": "system", "content": _RULE}, {"role": "system", "content": _REMARK}
-    loop = _calling(_SHORT_ID), {"role": "tool", "tool_call_id": _SHORT_ID, "name": _NAME, "content": _ANSWER}
+    result = {"role": "tool", "tool_call_id": _SHORT_ID, "name": _NAME, "content": _ANSWER}
+    loop = _calling(_SHORT_ID), result
     prompt = whole(question)
     header = (prompt or whole(question, tools=None)).rpartition(_QUESTION)[2]
     header = header[: min((header.index(tag) for tag in _TAGS if tag in header), default=None)].rstrip()
@@ -108,6 +111,7 @@ def detect(render: Callable[..., str], source: str, added_tokens: Collection[str
         renders_calls=renders_calls,
         renders_one_call=renders_calls and turn(_calling(_SHORT_ID, _SHORT_ID[::-1])).count(_TEXT) < 2,
         needs_short_ids=renders_calls and not turn(_calling(_LONG_ID)),
+        renders_json_results=_ANSWER in whole(question, _calling(_SHORT_ID), result | {"content": {"text": _ANSWER}}),
         renders_later_system=shows(rule, question, answer, remark, question),
         drops_system_in_loop=shows(rule, question) and shows(question, *loop) and not shows(rule, question, *loop),
         needs_alternation=shows(question) and not shows(question, question),

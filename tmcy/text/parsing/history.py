@@ -35,6 +35,8 @@ def adapt(turns: list[Turn], tools: Sequence[Any] | None, habits: Habits) -> lis
     if habits.needs_alternation:
         turns = _join_runs(turns, "user")
     for turn in turns:
+        if not (habits.renders_json_results or isinstance(turn["content"], str)):
+            turn["content"] = json.dumps(turn["content"], ensure_ascii=False)
         if habits.refuses_preamble:
             _preamble_to_reasoning(turn)
         if habits.needs_short_ids:
