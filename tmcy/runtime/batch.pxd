@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 from libcpp.deque cimport deque
 from libcpp.vector cimport vector
@@ -6,18 +7,18 @@ from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.records cimport DraftTally, Row, Sequence, ScheduledStep
 
 
+@cython.final
 cdef class PersistentBatch:
     cdef readonly tuple phases
     cdef vector[Sequence] sequences  # by slot
     cdef vector[int] order, vacant
     cdef deque[void*] in_flight  # phases, oldest first
-    cdef int64_t steps_read
+    cdef int64_t steps_submitted, steps_read
     cdef vector[int] just_ended, leaving
     cdef vector[int64_t] advanced  # tickets of watched requests with new tokens
     cdef int64_t admitted, generated_tokens, draft_tokens, accepted_tokens
     cdef DraftTally tally
 
-    cdef int64_t next_step(self) noexcept nogil
     cdef void clear_step(self, ScheduledStep* step) noexcept nogil
     cdef int add_row(self, ScheduledStep* step, int slot, int count, int samples) except -1 nogil
     cdef void withdraw_sample(self, Row* row) noexcept nogil

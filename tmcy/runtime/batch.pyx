@@ -1,13 +1,16 @@
 """The requests that have a slot, and their steps in flight."""
 
+cimport cython
 from libc.stdint cimport int32_t
 
 from tmcy.runtime.progress cimport DISCARDED, LENGTH, NOT_FINITE, Progress
 from tmcy.runtime.records cimport PADDING, SampledToken, certain_end, upper_length
+from tmcy.runtime.vectors cimport appended
 
 NEVER = 2**31 - 1, 0
 
 
+@cython.final
 cdef class PersistentBatch:
     """Generation's bookkeeping on the host: slots, a step's rows, and UPDATE.
 
@@ -52,7 +55,7 @@ cdef class PersistentBatch:
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
         sequence.drafts, sequence.due = 0, -1
-        sequence.last_step = self.next_step()
+        sequence.last_step = self.steps_submitted
 
         cdef size_t place = self.order.size()
         while place and self.sequences[self.order[place - 1]].priority > sequence.priority:
@@ -102,9 +105,6 @@ cdef class PersistentBatch:
         self.c_retire()
         return self.leaving
 
-    cdef int64_t next_step(self) noexcept nogil:
-        return self.steps_read + self.in_flight.size()
-
     cdef void clear_step(self, ScheduledStep* step) noexcept nogil:
         step.rows.clear()
         step.copies.clear()
@@ -116,12 +116,11 @@ cdef class PersistentBatch:
         """Schedule a sequence's next `count` positions, and a sample after each of the last `samples`."""
         cdef Sequence* sequence = &self.sequences[slot]
         cdef int position = sequence.computed
-        step.rows.push_back(
-            Row(
-                slot=slot, token=step.tokens, count=count, position=position, follows=sequence.pending > 0,
-                rope_length=sequence.rope_length, sample=step.samples, samples=samples,
-                logprobs_at=step.logprob_entries, table=0, first_item=0, items=0,
-            )
+        cdef Row* row = appended(step.rows)
+        row[0] = Row(
+            slot=slot, token=step.tokens, count=count, position=position, follows=sequence.pending > 0,
+            rope_length=sequence.rope_length, sample=step.samples, samples=samples,
+            logprobs_at=step.logprob_entries, table=0, first_item=0, items=0,
         )
         step.tokens += count
         step.has_eager_rows |= position < sequence.eager_until
@@ -135,7 +134,7 @@ cdef class PersistentBatch:
         sequence.computed += count
         sequence.pending += samples
         sequence.rows_in_flight += 1
-        sequence.last_step = self.next_step()
+        sequence.last_step = self.steps_submitted
         return 0
 
     cdef void withdraw_sample(self, Row* row) noexcept nogil:
@@ -150,6 +149,7 @@ cdef class PersistentBatch:
     cdef int submit(self, Phase phase) except -1 nogil:
         """Count the phase's step as in flight."""
         self.in_flight.push_back(<void*>phase)
+        self.steps_submitted += 1
         return 0
 
     cdef int c_update(self) except -1 nogil:

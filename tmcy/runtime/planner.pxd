@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int32_t, uintptr_t
 from libcpp.vector cimport vector
 
@@ -20,6 +21,7 @@ cdef struct AttentionTask:
     int offset  # a tile's first token in its row
 
 
+@cython.final
 cdef class Planner:
     cdef PersistentBatch batch
     cdef SharedPrefixFinder sharing

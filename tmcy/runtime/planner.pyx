@@ -1,5 +1,6 @@
 """Writes a scheduled step as the arrays that kernels read (see `tmcy.backend.layouts.StepPlan`)."""
 
+cimport cython
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
@@ -8,8 +9,10 @@ from tmcy.runtime.records cimport (
     BLOCK_TOKENS, PADDING, PREFILL_TILE, Sample, Sequence, SharedPrefix, SharedWork, Token, cache_end, ceil_div,
     is_decoding,
 )
+from tmcy.runtime.vectors cimport appended
 
 
+@cython.final
 cdef class Planner:
     """Packs a plan into one buffer, with the block tables last, so that only what is used goes up.
 
@@ -133,6 +136,7 @@ cdef class Planner:
     cdef int divide(self, ScheduledStep* step) except -1 nogil:
         """Cut the step's attention into tasks, and give it its exact shape."""
         cdef Row* row
+        cdef AttentionTask* task
         cdef int index, blocks, tile, offset, end, table = 0, items = 0, shared_items = 0
         cdef int query_tokens = 1 + step.drafts if verifies_drafts(step) else 1
         cdef int64_t total = 0, claim
@@ -144,17 +148,18 @@ cdef class Planner:
             row = &step.rows[index]
             blocks = ceil_div(row.position + row.count, BLOCK_TOKENS) - self.sharing.shared_blocks[index]
             if is_decoding(row):
-                self.decodes.push_back(AttentionTask(min(blocks, self.seen_blocks), index, 0))
-                total += self.decodes.back().weight
+                task = appended(self.decodes)
+                task[0] = AttentionTask(min(blocks, self.seen_blocks), index, 0)
+                total += task.weight
             else:
                 for tile in range(ceil_div(row.count, PREFILL_TILE)):
                     offset = tile * PREFILL_TILE
                     end = row.position + min(offset + <int>PREFILL_TILE, row.count)
-                    self.tiles.push_back(AttentionTask(end, index, offset))
+                    task = appended(self.tiles)
+                    task[0] = AttentionTask(end, index, offset)
             row.table = table
             table += self.table_entries(step, row)
 
-        cdef AttentionTask* task
         for index in range(<int>self.decodes.size()):
             task = &self.decodes[index]
             row = &step.rows[task.row]
@@ -244,7 +249,7 @@ cdef class Planner:
                         tables[group * stride + entries + entry - first] = blocks[entry]
                 used, entries = used + 1, entries + end - first
                 chunks += 0 if decoding else end - row.position // BLOCK_TOKENS
-        for index in range(used, step.shape.rows):
+        for index in range(<size_t>used, <size_t>step.shape.rows):
             items[index] = RecurrentWork(0, 0, 0, 0, chunks, 0)
 
     cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil:

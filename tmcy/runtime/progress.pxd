@@ -28,5 +28,6 @@ cdef class Progress:
     cdef size_t width
 
     cdef int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil
+    cdef int grow(self, size_t count, const Logprob* entries, int width) except -1 nogil
     cdef void reach(self, int position) noexcept nogil
     cdef bint c_end(self, int ending) noexcept nogil

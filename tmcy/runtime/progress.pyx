@@ -73,19 +73,24 @@ cdef class Progress:
     cdef int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil:
         """Add a token and its `width` logprob entries. Most tokens take no lock, which would double their cost."""
         cdef size_t count = self.count.load()
+        if width or count == self.ids.size():
+            self.grow(count, entries, width)
+        self.ids[count] = token
+        self.count.store(count + 1)
+        return 0
+
+    cdef int grow(self, size_t count, const Logprob* entries, int width) except -1 nogil:
+        """Make room for the token after the first `count`, and add its entries."""
         if count == 0:
             self.width = width
             self.metrics.first_token.store(unix_microseconds())
-        if width or count == self.ids.size():
-            self.guard.lock()
-            try:
-                if count == self.ids.size():
-                    self.ids.resize(max(2 * count, <size_t>64))
-                self.entries.insert(self.entries.end(), entries, entries + width)
-            finally:
-                self.guard.unlock()
-        self.ids[count] = token
-        self.count.store(count + 1)
+        self.guard.lock()
+        try:
+            if count == self.ids.size():
+                self.ids.resize(max(2 * count, <size_t>64))
+            self.entries.insert(self.entries.end(), entries, entries + width)
+        finally:
+            self.guard.unlock()
         return 0
 
     cdef void reach(self, int position) noexcept nogil:

@@ -154,6 +154,11 @@ cdef inline int upper_length(const Sequence* sequence) noexcept nogil:
     return <int>sequence.keys.size() + sequence.pending
 
 
+cdef inline int full_blocks(const Sequence* sequence) noexcept nogil:
+    """How many of its blocks are computed in full, of tokens that the host knows."""
+    return min(sequence.computed, <int>sequence.keys.size()) // BLOCK_TOKENS
+
+
 cdef inline int cache_end(const Sequence* sequence, int end, int lookahead) noexcept nogil:
     """How far a sequence's tables must reach in a step that computes it up to `end`."""
     return min(end + lookahead, sequence.max_length)

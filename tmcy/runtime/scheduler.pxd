@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from tmcy.runtime.batch cimport PersistentBatch
@@ -7,6 +8,7 @@ from tmcy.runtime.metrics_board cimport MetricsBoard
 from tmcy.runtime.records cimport Row, Sequence, ScheduledStep
 
 
+@cython.final
 cdef class Scheduler:
     cdef readonly PersistentBatch batch
     cdef readonly CacheManager cache

@@ -1,11 +1,12 @@
 """Chooses what each step computes. It counts tokens and blocks, and touches no tensor."""
 
+cimport cython
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int32_t
 from libc.string cimport memcmp
 
 from tmcy.runtime.progress cimport NOT_FINITE, NOTHING_ALLOWED, Progress
-from tmcy.runtime.records cimport BLOCK_TOKENS, Salt, cache_end, is_decoding, upper_length
+from tmcy.runtime.records cimport BLOCK_TOKENS, Salt, cache_end, full_blocks, is_decoding, upper_length
 from tmcy.runtime.sync cimport unix_microseconds
 
 cdef enum:
@@ -14,6 +15,7 @@ cdef enum:
     MIN_COPIED_TOKENS = 16
 
 
+@cython.final
 cdef class Scheduler:
     """Serves sequences by priority, and then oldest first.
 
@@ -85,7 +87,7 @@ cdef class Scheduler:
                 count = min(1 + min(sequence.drafts, step.drafts), room_for_samples(sequence))
             else:
                 count = 1
-            if count and self.make_room(sequence, rank, count, False):
+            if count and (has_room(sequence, count, step.lookahead) or self.make_room(sequence, rank, count, False)):
                 self.add_row(step, slot, count)
             else:
                 may_start = False
@@ -253,6 +255,12 @@ cdef inline bint is_spent(const Sequence* sequence) noexcept nogil:
     """Whether the steps in flight may bring it to its length limit."""
     cdef int limit = sequence.max_length
     return upper_length(sequence) == limit and (sequence.pending > 0 or sequence.computed == limit)
+
+
+cdef inline bint has_room(const Sequence* sequence, int count, int lookahead) noexcept nogil:
+    """Whether `count` more positions need no block, and there is none to cache or trim: 63 decode steps in 64."""
+    cdef int end = cache_end(sequence, sequence.computed + count, lookahead)
+    return end <= sequence.reserved and full_blocks(sequence) == sequence.settled
 
 
 cdef inline int room_for_samples(const Sequence* sequence) noexcept nogil:

@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
@@ -22,6 +23,7 @@ cdef struct Run:
     int first_share  # counts the shares of the runs before it
 
 
+@cython.final
 cdef class SharedPrefixFinder:
     cdef int group, tile_tokens, wave, min_saved_blocks
     cdef int tile_members, spare_members, spare_tiles

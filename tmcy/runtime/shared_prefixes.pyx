@@ -1,5 +1,6 @@
 """Finds the blocks that decoding rows have in common (see `tmcy.backend.layouts.SharedPrefixes`)."""
 
+cimport cython
 from libc.string cimport memset
 from libcpp.algorithm cimport sort
 
@@ -12,6 +13,7 @@ cdef enum:
     START_BLOCKS = 4  # starting and ending a work item takes about as long as this many blocks
 
 
+@cython.final
 cdef class SharedPrefixFinder:
     """The rows' block tables form a tree, and each of its edges with several rows below it is a *run*.
 
@@ -36,7 +38,7 @@ cdef class SharedPrefixFinder:
         self.runs.clear()
         self.shared_blocks.assign(step.rows.size(), 0)
         self.tile_members = self.tile_tokens // tokens
-        if self.group < 0 or self.tile_members < 2:
+        if self.group < 0 or self.tile_members < 2 or not has_prefix_hit(step, sequences):
             return 0
         for index in range(<int>step.rows.size()):
             row = &step.rows[index]
@@ -141,6 +143,15 @@ cdef class SharedPrefixFinder:
                     )
                     used += 1
         sort(work, work + used, is_longer)
+
+
+cdef bint has_prefix_hit(const ScheduledStep* step, const Sequence* sequences) noexcept nogil:
+    """Whether some row took a run's worth of blocks from the cache. Rows have no other way to share any."""
+    cdef size_t index
+    for index in range(step.rows.size()):
+        if sequences[step.rows[index].slot].matched >= MIN_RUN_BLOCKS:
+            return True
+    return False
 
 
 cdef int common_blocks(const Member* one, const Member* other, int least, int most) noexcept nogil:

@@ -134,7 +134,7 @@ cdef class StepLoop:
         """Submit one step if there is work, and read steps until a phase is free for the next."""
         cdef int64_t began = steady_nanoseconds()
         cdef int64_t admitted = self.batch.admitted
-        cdef void* phase = self.phases[self.batch.next_step() % self.phases.size()]
+        cdef void* phase = self.phases[self.batch.steps_submitted % self.phases.size()]
         cdef ScheduledStep* step = &(<Phase>phase).step
         self.called_python, self.waited_ns = False, 0
 
@@ -222,7 +222,7 @@ cdef class StepLoop:
             self.capture(descriptor)
         self.figures.graph_replays += 1
         cdef CapturedGraph* graph = &self.graphs[self.graph_key]
-        graph.last_step = self.batch.next_step()
+        graph.last_step = self.batch.steps_submitted
         return phase.replay(graph.address)
 
     cdef int read_all_but(self, size_t count) except -1 nogil:

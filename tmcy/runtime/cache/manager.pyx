@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from tmcy.runtime.cache.groups cimport CacheGroup
 from tmcy.runtime.cache.prefix_tree cimport NONE
-from tmcy.runtime.records cimport BLOCK_TOKENS, MAX_DRAFTS, ceil_div
+from tmcy.runtime.records cimport BLOCK_TOKENS, MAX_DRAFTS, ceil_div, full_blocks
 
 
 cdef class CacheManager:
@@ -108,11 +108,8 @@ cdef class CacheManager:
     cdef int missing(self, Sequence* sequence, int end) except -1 nogil:
         """Cache a sequence's full blocks, trim those that it has passed, and count those that it lacks up to `end`."""
         cdef int known = sequence.keys.size(), count = 0
-        cdef int full = min(sequence.computed, known) // BLOCK_TOKENS
         cdef void* group
-        if end <= sequence.reserved and full == sequence.settled:  # 63 decode steps in 64
-            return 0
-        sequence.settled = full
+        sequence.settled = full_blocks(sequence)
         if not sequence.transient:
             self.share(sequence, False)
         for group in self.groups:
@@ -175,7 +172,7 @@ cdef class CacheManager:
 
     cdef int share(self, Sequence* sequence, bint paged_only) except -1 nogil:
         """Enter in the tree the blocks that are computed in full and whose tokens the host knows."""
-        cdef int full = min(sequence.computed, <int>sequence.keys.size()) // BLOCK_TOKENS
+        cdef int full = full_blocks(sequence)
         cdef int node = <int>NONE if sequence.path.empty() else sequence.path.back()
         cdef void* group
         while <int>sequence.path.size() < full:
