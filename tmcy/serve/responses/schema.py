@@ -62,6 +62,8 @@ class CallOutput(Part):
 
 def _with_type(item: Any) -> Any:
     """A message may leave its type out."""
+    if isinstance(item, dict) and item.get("type") == "item_reference":
+        raise ValueError("this server stores nothing, so it needs whole items, not 'item_reference'; send store: false")
     return item | {"type": "message"} if isinstance(item, dict) and item.get("type") is None else item
 
 
