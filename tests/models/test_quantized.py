@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from tests.support.against_transformers import assert_matches
 from tests.support.checkpoints import save_tensors, tiny_config
+from tests.support.families import quantize, write_family
 from tests.support.oracle import LOGIT_TOLERANCE, random_ids, to_numpy
 from tests.support.quantized import (
     awq,
@@ -127,6 +128,40 @@ def test_a_checkpoint_may_mix_nvfp4_fp8_and_plain_modules(tiny, tmp_path, device
     save_tensors(tmp_path, stored)
     with open_engine(replace(tiny, path=tmp_path), device) as engine:
         assert_runs(engine, replace(tiny, tensors=values), device)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tp"),
+    [
+        (modelopt("NVFP4"), 1),
+        (compressed_fp4("nvfp4"), 2),
+        (compressed(**FLOAT8, strategy="channel"), 1),
+        (compressed(group_size=64, symmetric=False, actorder="group"), 1),
+        (block_fp8(), 2),
+        (awq(64), 2),
+    ],
+)
+def test_a_quantised_head_is_expanded_as_it_loads(make_checkpoint, tmp_path, device, scheme, tp):
+    """The vocabulary ends inside a block of scales, and so does the first rank's share of it."""
+    plain, scheme = make_checkpoint("llama", vocab_size=600, head_dim=128, **WIDE), scheme | {"ignore": []}
+    stored, values = {}, dict(plain.tensors)
+    for name, tensor in plain.tensors.items():
+        parts = {"weight": tensor}
+        if name.endswith(("_proj.weight", "lm_head.weight")):
+            parts, values[name] = encode(tensor, scheme)
+        stored |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+    (tmp_path / "config.json").write_text(json.dumps(plain.config | {"quantization_config": scheme}))
+    save_tensors(tmp_path, stored)
+    with open_engine(replace(plain, path=tmp_path), device, tp=tp if device == "cpu" else 1) as engine:
+        assert_runs(engine, replace(plain, tensors=values), device)
+
+
+def test_a_quantised_router_is_expanded_as_it_loads(tmp_path, device):
+    (source := tmp_path / "source").mkdir()
+    scheme, also = modelopt("NVFP4", ignore=["*in_proj_a", "*in_proj_b"]), ("mlp.gate", "shared_expert_gate")
+    model, plain = quantize(write_family(source, "qwen3.5-moe, text"), scheme, tmp_path, also)
+    with open_engine(model, device) as engine:
+        assert_matches(engine, plain, random_ids(40), 2, device)
 
 
 @pytest.mark.parametrize(("quantization", "changes"), [("int4", {}), ("fp8", WIDE)])

@@ -10,6 +10,7 @@ import numpy as np
 
 from tmcy.backend.interface import Device, Extent
 from tmcy.backend.layouts import Array
+from tmcy.checkpoint.expanded import ExpandedTensor
 from tmcy.checkpoint.files import StoredTensor
 from tmcy.checkpoint.progress import Advance, unseen
 from tmcy.checkpoint.tensors import Piece
@@ -21,7 +22,7 @@ class Seed(NamedTuple):
     value: int
 
 
-Origin = StoredTensor | Seed | Array
+Origin = StoredTensor | ExpandedTensor | Seed | Array
 """A whole tensor. An array is on the host or on the device."""
 
 
@@ -31,6 +32,8 @@ def fill(device: Device, writes: Iterable[tuple[Piece, Origin, Array]], advance:
     for piece, origin, out in writes:
         if isinstance(origin, Seed):
             device.fill_normal(out, mean=piece.spec.mean, std=piece.spec.std, seed=origin.value)
+        elif isinstance(origin, ExpandedTensor):
+            _copy_runs(device, (run[:, piece.slices[1]] for run in origin.runs(piece.slices[0], out.dtype)), out)
         elif not isinstance(origin, StoredTensor):
             _copy(device, origin.reshape(piece.spec.shape)[piece.slices], out)
         elif origin.dtype == out.dtype and piece.real_shape == piece.shape and piece.shape[1:] == piece.spec.shape[1:]:
@@ -58,6 +61,15 @@ def same_values(first: np.ndarray, second: np.ndarray) -> bool:
     if first.dtype == second.dtype:  # comparing bytes is several times as fast as comparing 16-bit floats
         return all(first[run].tobytes() == second[run].tobytes() for run in runs)
     return all(np.array_equal(first[run].astype(np.float32), second[run].astype(np.float32)) for run in runs)
+
+
+def _copy_runs(device: Device, runs: Iterable[np.ndarray], out: Array) -> None:
+    """The runs of rows come first in `out`, and zeros after them."""
+    start = 0
+    for run in runs:
+        _copy(device, run, out[start : start + len(run)])
+        start += len(run)
+    device.copy(np.zeros(out[start:].shape, out.dtype), out=out[start:])
 
 
 def _copy(device: Device, source: Array, out: Array) -> None:

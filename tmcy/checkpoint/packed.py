@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tmcy.backend.interface import Device
+from tmcy.backend.layouts import Array
 from tmcy.checkpoint.fields import CheckpointError, listing
-from tmcy.checkpoint.files import FLOAT_DTYPES
+from tmcy.checkpoint.files import FLOAT_DTYPES, StoredTensor
 from tmcy.checkpoint.filling import Origin, Seed, on_host
 from tmcy.checkpoint.formats import Grouped
 from tmcy.checkpoint.packing import PackedMatrix, PackedRows, PackTask, pack_all
@@ -61,7 +62,7 @@ class PackedWeights:
 
     def _task(self, rows: PackedRows, given: dict[str, Origin]) -> PackTask:
         module, encoding = rows.part.module, rows.encoding
-        weight = given.get(f"{module}.weight")
+        weight: StoredTensor | Seed | Array = given.get(f"{module}.weight")
         if isinstance(weight, Seed) or weight is not None and weight.dtype in FLOAT_DTYPES.values():
             if len(given) > 1:
                 raise ValueError(f"{module} is given both as a plain weight and as quantised tensors")

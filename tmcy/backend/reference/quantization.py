@@ -21,16 +21,21 @@ from tmcy.backend.quantized import (
 _E4M3_MAX = 448
 
 
-def dequantize(source: Source | np.ndarray, out: Quantized) -> np.ndarray:
-    """The rows that `source` gives `out`, with the inputs in their natural order."""
+def decode(source: Source, inputs: int) -> np.ndarray:
+    """The values of a checkpoint's codes, with the inputs in their natural order."""
     if isinstance(source, Int4Source):
-        return _int4_values(source, out.shape[1])
+        return _int4_values(source, inputs)
     if isinstance(source, Fp8Source):
         rows, columns = np.indices(source.codes.shape, sparse=True)
         scales = source.scales.astype(np.float32)[rows // source.block[0], columns // source.block[1]]
         return source.codes.view(float8_e4m3fn).astype(np.float32) * scales
-    if isinstance(source, Fp4Source):
-        return _fp4_values(source)
+    return _fp4_values(source)
+
+
+def dequantize(source: Source | np.ndarray, out: Quantized) -> np.ndarray:
+    """The rows that `source` gives `out`. A plain matrix is rounded to its format."""
+    if not isinstance(source, np.ndarray):
+        return decode(source, out.shape[1])
     if isinstance(out.format, Fp4):
         return _round_to_fp4(source, out.format, scale_dtype=out.arrays[1].dtype)
     if isinstance(out.format, Int4):

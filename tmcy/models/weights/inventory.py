@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from ml_dtypes import float8_e4m3fn
 
 from tmcy.backend.interface import Device
 from tmcy.backend.layouts import Array
+from tmcy.checkpoint.expanded import ExpandedTensor
 from tmcy.checkpoint.fields import CheckpointError, listing
 from tmcy.checkpoint.files import DTYPES, FLOAT_DTYPES, StoredTensor, stored_tensors
 from tmcy.checkpoint.filling import Origin, on_host, same_values
@@ -22,6 +23,9 @@ from tmcy.models.weights.builder import WeightBuilder
 logger = logging.getLogger(__name__)
 
 NamedArrays = Mapping[str, object] | Iterable[tuple[str, object]]
+
+Stored = dict[str, tuple[Array, StoredTensor]]
+"""A checkpoint's tensors by name, each with the file's tensor that it is, or is a part of."""
 
 _UNUSED = (
     *(".inv_freq", ".weight_shape", ".input_scale", ".input_global_scale", ".input_scale_ub", ".input_zero_point"),
@@ -40,7 +44,7 @@ class Inventory:
 
     def __init__(self, config: ModelConfig, declared: WeightBuilder) -> None:
         self._config, self._names, self._stacks = config, config.spec.names, declared.stacks
-        self.specs, self.aliases = declared.specs(), declared.aliases
+        self.specs, self.aliases, self._encoding = declared.specs(), declared.aliases, declared.encoding
         self._optional: dict[str, TensorSpec] = {}  # group indices that only confirm the natural order
         self._unquantized: dict[str, TensorSpec] = {}  # what an update may give in place of a module's codes
         for rows in (rows for matrix in declared.packed for rows in matrix.rows):
@@ -52,7 +56,7 @@ class Inventory:
 
     def find(self, directory: Path) -> dict[str, Origin]:
         """Each tensor's place in the files, or a view of it there. Raises CheckpointError."""
-        stored: dict[str, tuple[Array, StoredTensor]] = {}  # with the file's tensor that it is, or is a part of
+        stored: Stored = {}
         for given, whole in stored_tensors(directory).items():
             for name, tensor in self._published(given, whole):
                 if name in stored:
@@ -62,19 +66,10 @@ class Inventory:
             if alias in stored:
                 stored.setdefault(name, stored.pop(alias))
 
-        if missing := [name for name in self.specs if name not in stored]:
+        found: dict[str, Origin] = dict(self._take_expanded(stored))
+        if missing := [name for name in self.specs if name not in stored and name not in found]:
             raise CheckpointError(f"{directory} lacks {listing(missing)}")
-        found = {}
-        for name, spec in (self.specs | self._optional).items():
-            if name not in stored:
-                continue
-            tensor, whole = stored.pop(name)
-            formats = list(FLOAT_DTYPES) if spec.dtype is None else [key for key in DTYPES if DTYPES[key] == spec.dtype]
-            if whole.format not in formats:
-                raise CheckpointError(f"{name} in {whole.path} is {whole.format}, not {listing(formats)}")
-            if not spec.fits(tensor.shape):
-                raise CheckpointError(f"{name} in {whole.path} has shape {tensor.shape}; the config says {spec.shape}")
-            found[name] = tensor
+        found |= {name: _take(stored, spec) for name, spec in (self.specs | self._optional).items() if name in stored}
         self._refuse_spares(directory, [name for name, (_, whole) in stored.items() if not _is_inert(name, whole)])
         return found
 
@@ -114,6 +109,23 @@ class Inventory:
                 )
         return bucket
 
+    def _take_expanded(self, stored: Stored) -> Iterator[tuple[str, ExpandedTensor]]:
+        """The 16-bit matrices that the files hold quantised. The config cannot tell: most cover those unsaid."""
+        for name, spec in self.specs.items():
+            module, is_plain = name.removesuffix(".weight"), name in stored and stored[name][1].format in FLOAT_DTYPES
+            if is_plain or name in self._unquantized or module == name or spec.axes != (OUTPUTS, INPUTS):
+                continue
+            matrix, encoding = (spec.shape[0], spec.shape[1]), self._encoding(module)
+            if encoding is None:
+                continue
+            parts = encoding.tensors(module, matrix)
+            index = TensorSpec.of(f"{module}.{encoding.group_index}", matrix, INPUTS, dtype=np.int32)
+            if all(each.name in stored for each in parts + [index] * self._config.reordered):
+                groups = _take(stored, index).mapped().reshape(-1) if index.name in stored else None
+                tensors = [(part, _take(stored, part).mapped()) for part in parts]
+                order = None if groups is None else np.argsort(groups, kind="stable")
+                yield name, ExpandedTensor(encoding, matrix, tensors, order)
+
     def _refuse_spares(self, directory: Path, spare: Iterable[str]) -> None:
         names = self._names
         in_use = (*(f"{names.layer}.{i}." for i in range(self._config.layers)), names.final_norm, names.head)
@@ -128,6 +140,17 @@ class Inventory:
         if name is None:
             return []
         return self._stacks[name].split(given, tensor) if name in self._stacks else [(name, tensor)]
+
+
+def _take(stored: Stored, spec: TensorSpec) -> Array:
+    """Removes a tensor from `stored`, and checks its dtype and shape."""
+    tensor, whole = stored.pop(spec.name)
+    formats = list(FLOAT_DTYPES) if spec.dtype is None else [key for key in DTYPES if DTYPES[key] == spec.dtype]
+    if whole.format not in formats:
+        raise CheckpointError(f"{spec.name} in {whole.path} is {whole.format}, not {listing(formats)}")
+    if not spec.fits(tensor.shape):
+        raise CheckpointError(f"{spec.name} in {whole.path} has shape {tensor.shape}; the config says {spec.shape}")
+    return tensor
 
 
 def _equal(device: Device, first: Array, second: Array) -> bool:
