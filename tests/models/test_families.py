@@ -57,6 +57,17 @@ def logits_of(engine, prompt, **options):
     return to_numpy(generate(engine, prompt, 1, output_logits="all", **options).tensors["logits"])
 
 
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [("qwen3.5", gptq(64, sym=True)), ("gemma4-e2b", awq(64)), ("gemma4-moe", block_fp8()), ("gpt-oss", awq(64))],
+)
+def test_what_a_quantiser_skipped_without_saying_so_stays_plain(saved, tmp_path, device, name, scheme):
+    """These are DeltaNet's gates, the per-layer inputs' projections, and stacks of experts."""
+    model, plain = quantize(saved(name), scheme, tmp_path)
+    with open_engine(model, device) as engine:
+        assert_matches(engine, plain, random_ids(40), 2, device)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_through_chunked_prefill_and_decode(saved, device, name, caplog):
     model = saved(name, dtype="bfloat16" if name in ONE_OF_EACH[::2] else "float16")

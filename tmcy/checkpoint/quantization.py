@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tmcy.backend.quantized import Fp8, Int4
-from tmcy.checkpoint.fields import Fields, read_json
+from tmcy.checkpoint.fields import CheckpointError, Fields, read_json
+from tmcy.checkpoint.files import FLOAT_DTYPES, stored_tensors
 from tmcy.checkpoint.formats import Awq, Encoding, Float8, Gptq, Mxfp4, Nvfp4, PackQuantized, Unquantized
 from tmcy.core import checks
 
 _ALL = "."
+_PLAIN_SUFFIXES = ("weight", "bias", "gate_up_proj", "down_proj")  # the last two are stacks of experts
 _MODELOPT_NVFP4 = Nvfp4("weight", "weight_scale_2", divides=False)
 _MODELOPT: dict[str, Encoding] = {
     "nvfp4": _MODELOPT_NVFP4,
@@ -33,11 +35,16 @@ class Scheme(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantization:
-    """A module has the first of `schemes` that targets it, unless its name starts with a match of `exceptions`."""
+    """A module has the first of `schemes` that targets it, unless its name starts with a match of `exceptions`.
+
+    Attributes:
+        plain: the modules that the files hold in floating point. Quantisers skip many without saying so.
+    """
 
     method: str
     schemes: tuple[Scheme, ...]
     exceptions: tuple[str, ...] = ()
+    plain: frozenset[str] = frozenset()
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -46,7 +53,8 @@ class Quantization:
     def encoding_of(self, *spellings: str) -> Encoding | None:
         """How the module that goes by these names is quantised, if it is."""
         exceptions, *targets = self._patterns
-        if not any(map(exceptions.match, spellings)):
+        stacks = [name.partition(".experts.")[0] + ".experts" for name in spellings if ".experts." in name]
+        if self.plain.isdisjoint([*spellings, *stacks]) and not any(map(exceptions.match, spellings)):
             for scheme, pattern in zip(self.schemes, targets, strict=True):
                 if any(map(pattern.match, spellings)):
                     return scheme.encoding
@@ -80,7 +88,22 @@ def read_quantization(directory: Path, config: Fields, at_load: str | None) -> Q
         quantization.encoding_of("")
     except re.error as error:
         raise fields.error(f"a pattern for modules is not valid: {error}") from None
-    return quantization
+    return replace(quantization, plain=_plain_modules(directory))
+
+
+def _plain_modules(directory: Path) -> frozenset[str]:
+    """Empty if the files hold no codes at all. They are then not the config's, which loading reports."""
+    try:
+        stored = stored_tensors(directory)
+    except CheckpointError:  # loading reports that too, if the weights are to come from files at all
+        return frozenset()
+    modules, encoded = set[str](), set[str]()
+    for name, tensor in stored.items():
+        module, _, suffix = name.rpartition(".")
+        is_plain = suffix.removesuffix("_bias") in _PLAIN_SUFFIXES and tensor.format in FLOAT_DTYPES
+        (modules if is_plain else encoded).add(module)
+    has_codes = any(tensor.format not in FLOAT_DTYPES for tensor in stored.values())
+    return frozenset(modules - encoded if has_codes else ())
 
 
 def _uniform(

@@ -40,7 +40,6 @@ class MtpInput(Embedding):
     """What stands in front of the layer. It has no table, since the target's embedding serves."""
 
     eps: float = 1e-6
-    quantized_fc: bool = False
 
     def build(self, weights: WeightBuilder, module: str, *, std: float) -> MtpInputBlock:
         def norm(half: str) -> Norm:
@@ -48,7 +47,7 @@ class MtpInput(Embedding):
 
         fc = Part("mtp.fc", (self.hidden, 2 * self.hidden), weights.hidden, Share.whole(2 * self.hidden))
         norms = norm("embedding"), norm("hidden")
-        return MtpInputBlock(self, None, 0, fc=weights.linear([fc], quantize=self.quantized_fc), pair_norms=norms)
+        return MtpInputBlock(self, None, 0, fc=weights.linear([fc]), pair_norms=norms)
 
 
 @dataclass(frozen=True)
@@ -81,28 +80,26 @@ def read_mtp(directory: Path, target: ModelConfig, target_directory: Path) -> Mo
     if not (layers and target.architecture.name.startswith(_ARCHITECTURES)):
         raise CheckpointError(f"it is for Qwen3.5 and Qwen3-Next, and the target is a {target.architecture.name}")
     names, head = _Names(decoder="mtp"), target.spec.lm_head
-    quantized = _quantized_modules(directory, names)
+    is_quantized = _is_quantized(directory, names)
     spec = replace(
         target.spec,
-        embedding=MtpInput(
-            target.shape.vocab, target.shape.hidden, eps=head.norm.eps, quantized_fc="mtp.fc" in quantized
-        ),
+        embedding=MtpInput(target.shape.vocab, target.shape.hidden, eps=head.norm.eps),
         layers=(replace(layers[-1], mixer=ContextAttention(**vars(layers[-1].mixer))),),
         head=replace(head, tied=False, borrowed=True),
         names=names,
     )
-    quantization = read_config(directory).quantization if quantized else None
+    quantization = read_config(directory).quantization if is_quantized else None
     return ModelConfig(Architecture("MTP", names), spec, target.shape, (), quantization)
 
 
-def _quantized_modules(directory: Path, names: ModuleNames) -> set[str]:
+def _is_quantized(directory: Path, names: ModuleNames) -> bool:
     """The files tell, since a quantiser that skips the layer need not say so in config.json."""
     if not any(directory.glob("*.safetensors")):  # loading reports their lack, unless the weights are to be random
-        return set()
-    stored = [name.rpartition(".") for name in map(names.published, stored_tensors(directory)) if name]
+        return False
+    stored = [name for name in map(names.published, stored_tensors(directory)) if name]
     if not stored:
         raise CheckpointError(
             f"{directory} holds no mtp tensors, which fine-tunes and quantised copies often leave out; "
             "give the original checkpoint as the speculative model"
         )
-    return {module for module, _, suffix in stored if "scale" in suffix}
+    return any("scale" in name.rpartition(".")[2] for name in stored)
