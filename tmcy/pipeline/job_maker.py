@@ -9,7 +9,7 @@ from typing import Any
 from tmcy.core.generation_config import GenerationConfig
 from tmcy.pipeline.job import Job
 from tmcy.pipeline.prompts import one_prompt
-from tmcy.text.chat_template import ChatTemplate
+from tmcy.text.chat_template import ChatTemplate, check_turn_count
 from tmcy.text.grammar import text_without
 from tmcy.text.messages import plain
 from tmcy.text.parsing import ChatFormat, ToolUse
@@ -102,6 +102,7 @@ class JobMaker:
         limit: int | None,
     ) -> list[int]:
         if _is_conversation(prompt):
+            check_turn_count(prompt, limit)  # before `history` copies them
             messages = prompt if chat_format is None else chat_format.history(prompt, plain(variables.get("tools")))
             return self._template.prompt_ids(messages, variables, special, limit)
         if not isinstance(prompt, str):

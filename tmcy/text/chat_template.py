@@ -174,8 +174,7 @@ class ChatTemplate:
 
         A Jinja template writes its own BOS, so by default the tokenizer adds one only to the other kinds.
         """
-        if session_len is not None and len(messages) > session_len:
-            raise PromptTooLong(f"the conversation has {len(messages)} messages, and session_len is {session_len}")
+        check_turn_count(messages, session_len)
         tokenizer, arguments = self._tokenizer, self._arguments(variables)
         text, turns = self._render(messages, arguments)
         if session_len is not None:
@@ -246,6 +245,11 @@ class ChatTemplate:
             raise
         except ValueError:  # it compiled, and wants another conversation
             pass
+
+
+def check_turn_count(messages: Sequence[Any], session_len: int | None) -> None:
+    if session_len is not None and len(messages) > session_len:
+        raise PromptTooLong(f"the conversation has {len(messages)} messages, and session_len is {session_len}")
 
 
 def _run_python_template(template: BaseChatTemplate, turns: list[Turn], arguments: dict[str, Any]) -> str:
