@@ -38,3 +38,14 @@ def test_tensors_must_fill_the_file_one_after_another(tmp_path, offsets, size):
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(size))
     with pytest.raises(CheckpointError, match="model.safetensors (has a damaged header|.* bytes after its last)"):
         stored_tensors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("main_file", "expected"), [("model.safetensors", {"a", "mtp.b"}), ("stale.safetensors", {"a"})]
+)
+def test_an_index_beside_a_single_file_counts_only_if_it_lists_that_file(tmp_path, main_file, expected):
+    save_file({"a": torch.zeros(1)}, tmp_path / "model.safetensors")
+    save_file({"mtp.b": torch.zeros(1)}, tmp_path / "model_mtp.safetensors")
+    index = {"weight_map": {"a": main_file, "mtp.b": "model_mtp.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert set(stored_tensors(tmp_path)) == expected

@@ -1,5 +1,6 @@
 """Directories and hub ids. The hub's client is replaced; the `smollm2` fixture uses the real one."""
 
+import json
 import shutil
 
 import huggingface_hub
@@ -24,6 +25,11 @@ def fetched(monkeypatch, tmp_path):
             for name in filter_repo_objects(["config.json", GPTQ], **patterns):
                 (tmp_path / name).touch()
             return str(tmp_path)
+        if repo == "someone/glm":
+            index = {"weight_map": {"a": WEIGHTS[0], "b": "mtp.safetensors"}}
+            for name in filter_repo_objects([*SMALL, *WEIGHTS, *UNWANTED, "mtp.safetensors"], **patterns):
+                (tmp_path / name).write_text(json.dumps(index))
+            return str(tmp_path)
         if repo != "someone/model":
             raise OSError("404: repository\nnot found")
         files = list(filter_repo_objects(SMALL + WEIGHTS + UNWANTED, **patterns))
@@ -47,6 +53,10 @@ def test_only_the_files_that_are_read_are_fetched(fetched, tmp_path):
 
 def test_weights_of_another_name_are_fetched_when_there_are_no_others(fetched):
     assert (locate("someone/gptq") / GPTQ).exists()
+
+
+def test_every_file_that_the_index_lists_is_fetched(fetched):
+    assert sorted(path.name for path in locate("someone/glm").glob("*.safetensors")) == [*WEIGHTS, "mtp.safetensors"]
 
 
 def test_offline_a_cache_may_lack_what_is_not_read_but_no_settings(smollm2, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,7 @@ DTYPES: dict[str, np.dtype] = FLOAT_DTYPES | {
 }
 """The dtypes that tensors may have, by their names in a header. FP8 is handled as its bits."""
 
+_INDEX = "model.safetensors.index.json"
 _FAULTS = {  # by the words of the library's error
     "header too small|invalid header length|not fully covered": "is truncated, or has bytes after its last tensor",
     "header too large": "is not a safetensors file",
@@ -84,17 +86,24 @@ def stored_tensors(source: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def indexed_files(directory: Path) -> list[str]:
+    """The names of the files that the checkpoint's index lists."""
+    fields = Fields(read_json(directory / _INDEX), str(directory / _INDEX))
+    names = sorted({str(name) for name in fields.section("weight_map").values()})
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise fields.error(f"{name} is outside the checkpoint's directory")
+    return names
+
+
 def _weight_files(directory: Path) -> list[Path]:
-    single, index = directory / "model.safetensors", directory / "model.safetensors.index.json"
-    if single.exists():
+    if (single := directory / "model.safetensors").exists():
+        with suppress(CheckpointError):  # an index beside it is stale, unless a quantiser has added an MTP layer's file
+            if single.name in (names := indexed_files(directory)):
+                return [directory / name for name in names if (directory / name).exists()]
         return [single]
-    if index.exists():
-        fields = Fields(read_json(index), str(index))
-        names = sorted({str(name) for name in fields.section("weight_map").values()})
-        for name in names:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise fields.error(f"{name} is outside the checkpoint's directory")
-        return [directory / name for name in names]
+    if (directory / _INDEX).exists():
+        return [directory / name for name in indexed_files(directory)]
     if paths := sorted(directory.glob("[!.]*.safetensors")):
         return paths
     others = [path.name for suffix in ("bin", "pth", "pt", "gguf") for path in directory.glob(f"*.{suffix}")]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tmcy.checkpoint.fields import CheckpointError
+from tmcy.checkpoint.files import indexed_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -46,12 +49,20 @@ def locate(
     cache_dir = None if download_dir is None else Path(download_dir).expanduser()
     try:
         snapshot = _fetch(model, revision, cache_dir, patterns)
-        if weights and not any(file for pattern in _WEIGHT_FILES for file in snapshot.glob(pattern)):
-            snapshot = _fetch(model, revision, cache_dir, _WEIGHT_FILES_OF_ANY_NAME)
+        if weights and (more := _more_weight_files(snapshot)):
+            snapshot = _fetch(model, revision, cache_dir, more)
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         reason = " ".join(str(error).split())
         raise CheckpointError(f"{model!r} is not a directory, and fetching it from the hub failed: {reason}") from error
     return snapshot
+
+
+def _more_weight_files(snapshot: Path) -> list[str]:
+    """Patterns for the weights that have unusual names, such as GLM's mtp.safetensors."""
+    with suppress(CheckpointError):  # there is no index, or loading reports its fault
+        return [glob.escape(name) for name in indexed_files(snapshot) if not (snapshot / name).exists()]
+    has_weights = any(file for pattern in _WEIGHT_FILES for file in snapshot.glob(pattern))
+    return [] if has_weights else _WEIGHT_FILES_OF_ANY_NAME
 
 
 def _fetch(model: str, revision: str | None, cache_dir: Path | None, patterns: list[str]) -> Path:
