@@ -121,8 +121,9 @@ def test_an_update_cannot_untie_the_head(loader, make_checkpoint):
         lambda name: f"module._orig_mod.{name}",
         lambda name: "base_model.model." + name.replace("_proj.", "_proj.base_layer."),
         lambda name: name.replace(".self_attn", "._checkpoint_wrapped_module._orig_mod.self_attn"),
+        lambda name: name.replace("model.", "model." + "language_model." * 3),
     ],
-    ids=["compile", "ddp", "peft", "inner wrappers"],
+    ids=["compile", "ddp", "peft", "inner wrappers", "a repeated prefix"],
 )
 def test_names_that_trainers_leave_work_in_files_and_in_updates(cpu, tiny, tmp_path, rename):
     tensors = {rename(name): tensor for name, tensor in tiny.tensors.items()}

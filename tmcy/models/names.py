@@ -12,7 +12,7 @@ _TRAINER_WRAPPERS = re.compile(
 )
 """What torch.compile, DDP, FSDP, activation checkpointing, PEFT and TRL add to the names of a state dict."""
 
-_DECODER = re.compile(r"^(?:model\.)?(?:language_model\.)?(?:model\.)?")
+_DECODER = re.compile(r"^(?:model\.)?(?:language_model\.)*(?:model\.)?")  # transformers 5.5 repeated one
 _DECODERS = ("model", "model.language_model", "language_model.model")
 
 
