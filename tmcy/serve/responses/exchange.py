@@ -106,13 +106,10 @@ class ResponsesExchange(BlockExchange):
         item = {"id": self._place(block)["item_id"], "status": status}
         if block.kind == "call":
             item |= self._tools[block.name].model_dump(include={"name", "namespace"}, exclude_none=True)
+            item["call_id"] = block.call_id
             if self._is_custom(block):
-                return item | {
-                    "type": "custom_tool_call",
-                    "call_id": block.call_id,
-                    "input": _custom_input(block) or "",
-                }
-            return item | {"type": "function_call", "call_id": block.call_id, "arguments": block.text}
+                return item | {"type": "custom_tool_call", "input": _custom_input(block) or ""}
+            return item | {"type": "function_call", "arguments": block.text}
         content = [] if status == "in_progress" else [_part(block)]
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}

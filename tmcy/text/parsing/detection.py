@@ -24,10 +24,10 @@ _PARAMETERS = {
 _SCHEMA = {"type": "object", "properties": _PARAMETERS, "required": [*_PARAMETERS]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _SCHEMA}}]
 _SHORT_ID, _LONG_ID = "a1b2c3d4e", "call_0123456789abcdef01234567"
+_TAGS = {tag for tags in REASONING_FORMATS.values() if not tags.channels for tag in (tags.open, tags.close)}
+
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 """The values of `reasoning_effort` that the protocols define, from least to most."""
-
-_TAGS = {tag for tags in REASONING_FORMATS.values() if not tags.channels for tag in (tags.open, tags.close)}
 
 
 @dataclass(frozen=True)
