@@ -57,6 +57,16 @@ def logits_of(engine, prompt, **options):
     return to_numpy(generate(engine, prompt, 1, output_logits="all", **options).tensors["logits"])
 
 
+def test_a_skipped_module_is_found_under_any_spelling_of_the_decoder(saved, tmp_path):
+    model, plain = quantize(saved("qwen3.5"), gptq(64, sym=True), tmp_path)
+    tensors = load_file(model.path / "model.safetensors")
+    save_tensors(
+        model.path, {name.replace("language_model.", "language_model." * 3): tensors[name] for name in tensors}
+    )
+    with open_engine(model, "cpu") as engine:
+        assert_matches(engine, plain, random_ids(40), 2, "cpu")
+
+
 @pytest.mark.parametrize(
     ("name", "scheme"),
     [("qwen3.5", gptq(64, sym=True)), ("gemma4-e2b", awq(64)), ("gemma4-moe", block_fp8()), ("gpt-oss", awq(64))],

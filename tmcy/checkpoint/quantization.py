@@ -38,7 +38,8 @@ class Quantization:
     """A module has the first of `schemes` that targets it, unless its name starts with a match of `exceptions`.
 
     Attributes:
-        plain: the modules that the files hold in floating point. Quantisers skip many without saying so.
+        plain: the modules that the files hold in floating point, by their names there. They stay so whatever the
+            config says, since quantisers skip many without saying so.
     """
 
     method: str
@@ -51,10 +52,9 @@ class Quantization:
         return [scheme.encoding for scheme in self.schemes]
 
     def encoding_of(self, *spellings: str) -> Encoding | None:
-        """How the module that goes by these names is quantised, if it is."""
+        """How the config says that the module that goes by these names is quantised, if it is."""
         exceptions, *targets = self._patterns
-        stacks = [name.partition(".experts.")[0] + ".experts" for name in spellings if ".experts." in name]
-        if self.plain.isdisjoint([*spellings, *stacks]) and not any(map(exceptions.match, spellings)):
+        if not any(map(exceptions.match, spellings)):
             for scheme, pattern in zip(self.schemes, targets, strict=True):
                 if any(map(pattern.match, spellings)):
                     return scheme.encoding

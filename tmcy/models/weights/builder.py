@@ -69,6 +69,8 @@ class WeightBuilder:
     ) -> None:
         self.hidden, self.dtype, self.kv_bits, self.rank, self.ranks = Share.whole(hidden), dtype, kv_bits, rank, ranks
         self._names, self._quantization, self._memory = names, quantization, memory
+        plain = quantization.plain if quantization else ()
+        self._stored_plain = {names.published(f"{module}.weight") for module in plain}
         self.plain: list[PlainArray] = []
         self.packed: list[PackedMatrix] = []
         self.constants: list[tuple[Array, np.ndarray]] = []
@@ -99,7 +101,10 @@ class WeightBuilder:
 
     def encoding(self, module: str) -> Encoding | None:
         """How a projection is quantised, if it is."""
-        return self._quantization.encoding_of(*self._names.spellings(module)) if self._quantization else None
+        stack = "".join(module.partition(".experts")[:2])  # a layer's experts may be stored as one
+        if self._quantization is None or not self._stored_plain.isdisjoint((f"{module}.weight", f"{stack}.weight")):
+            return None
+        return self._quantization.encoding_of(*self._names.spellings(module))
 
     # Tensors
 
