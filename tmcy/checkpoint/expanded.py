@@ -13,7 +13,7 @@ from tmcy.backend.reference.quantization import decode
 from tmcy.checkpoint.formats import Encoding, Matrix
 from tmcy.checkpoint.tensors import Share, TensorSpec
 
-_RUN_ROWS = 2 * FP8_BLOCK  # whole blocks of scales, and few enough to stay in a core's cache
+_RUN_ROWS = 2 * FP8_BLOCK  # whole blocks of scales
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ cdef class SharedPrefixFinder:
 
 
 cdef bint has_prefix_hit(const ScheduledStep* step, const Sequence* sequences) noexcept nogil:
-    """Whether some row took a run's worth of blocks from the cache. Rows have no other way to share any."""
+    """Whether some row found a run's worth of its blocks in the prefix tree. Rows have no other way to share any."""
     cdef size_t index
     for index in range(step.rows.size()):
         if sequences[step.rows[index].slot].matched >= MIN_RUN_BLOCKS:

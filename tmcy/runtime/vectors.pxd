@@ -9,5 +9,5 @@ cdef extern from * nogil:
     """
 
     # A new last item, to be filled in place. `push_back` would build a record on the stack and copy it with wide
-    # loads, which stall behind the narrow stores: for a step's rows, that takes longer than scheduling them.
+    # loads, which stall behind the narrow stores.
     T* appended "tmcy::appended" [T](vector[T]& items) except +
