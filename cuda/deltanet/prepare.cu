@@ -8,8 +8,12 @@ constexpr int THREADS = 128;
 constexpr int RUN = CHUNK / (THREADS / 16);  // the tokens that a thread convolves
 
 struct Shared {
-    u8 tiles[2][2 * SLAB_BYTES];   // Q and K
-    float dots[CHUNK][CHUNK + 4];  // [i][j]: kᵢ·kⱼ for j < i, otherwise kᵢ·qⱼ
+    u8 tiles[2][2 * SLAB_BYTES];  // Q and K
+    union {
+        Packed<8> remainders[RUN][THREADS];  // what rounding took from each thread's queries
+        float dots[CHUNK][CHUNK + 4];        // [i][j]: kᵢ·kⱼ for j < i, otherwise kᵢ·qⱼ
+    };
+    float own_dots[CHUNK];  // kᵢ·qᵢ
     float beta[2][CHUNK];
     float log_decay[2][CHUNK];  // log₂ γ
 };
@@ -41,6 +45,23 @@ INLINE void convolve(const Layer& layer, const RecurrentWork& sequence, Chunk ch
     }
 }
 
+// A head that forgets at once outputs little but (kᵢ·qᵢ) uᵢ, and that product may be smaller than the error of rounding
+// the two. So it is taken apart from the others, as exactly as in decoding.
+INLINE void keep_remainder(Shared& shared, int i, float (&query)[8], Packed<8> rounded) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) query[e] -= rounded[e];
+    shared.remainders[i % RUN][threadIdx.x] = pack(query);
+}
+
+INLINE void find_own_dot(Shared& shared, int i, const float (&key)[8], Packed<8> query) {
+    const Packed<8> remainder = shared.remainders[i % RUN][threadIdx.x];
+    float dot = 0;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) dot += key[e] * (query[e] + remainder[e]);
+    dot = sum_over_lanes<16>(dot);
+    if (threadIdx.x % 16 == 0) shared.own_dots[i] = dot;
+}
+
 // Warp w computes rows 16w .. 16w + 15 of `dots`.
 INLINE void multiply_keys(Shared& shared) {
     const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
@@ -60,7 +81,7 @@ INLINE void multiply_keys(Shared& shared) {
 #pragma unroll
     for (int e = 0; e < CHUNK / 2; ++e) {
         const int i = 16 * warp + g + e / 2 % 2 * 8, j = e / 4 * 8 + 2 * t + e % 2;
-        shared.dots[i][j] = j < i ? with_keys[e] : with_queries[e];
+        shared.dots[i][j] = j < i ? with_keys[e] : j > i ? with_queries[e] : shared.own_dots[i];
     }
 }
 
@@ -123,14 +144,19 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void deltanet_prepare(const 
     take_turn();
     if (chunk.count <= 0) return;
     const int first_head = blockIdx.x * layer.group, column = threadIdx.x % 16 * 8;
+    const auto own_chunk = [&](int kind, int i) -> Packed<8>& {
+        return *reinterpret_cast<Packed<8>*>(shared.tiles[kind] + tile_offset(i, column / 8, CHUNK));
+    };
 
 #pragma unroll 1
     for (int kind = QUERY; kind <= KEY; ++kind)
         convolve(layer, sequence, chunk, kind, first_head, [&](int i, float (&y)[8]) {
             scale(y, rsqrtf(head_squares(y) + L2_EPS));
             const Packed<8> packed = pack(y);
-            *reinterpret_cast<Packed<8>*>(shared.tiles[kind] + tile_offset(i, column / 8, CHUNK)) = packed;
+            own_chunk(kind, i) = packed;
             if (i < chunk.count) store(args.convolved_at(chunk.token + i, kind, first_head) + column, packed);
+            if (kind == QUERY) keep_remainder(shared, i, y, packed);
+            else find_own_dot(shared, i, y, own_chunk(QUERY, i));
         });
     __syncthreads();
     multiply_keys(shared);

@@ -38,11 +38,7 @@ def plan_of(rows):
 
 
 def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, blocks=12):
-    """Heads range from one that hardly forgets to one that forgets at once. All spare memory holds NaN.
-
-    In the latter, a query that is nearly orthogonal to its key has nearly no output, which rounding the two to 16 bits
-    moves as far as any other. So an error is measured against at least a quarter of the head's usual output.
-    """
+    """Heads range from one that hardly forgets to one that forgets at once. All spare memory holds NaN."""
     shape = DeltaNetShape(rig.dtype, key_heads, group, 128, 128, 4, interleaved)
     heads, width = shape.value_heads, shape.projected_width
     conv = rig.normal(shape.channels, 1, 4, mean=key_mean, std=0.5)
@@ -75,12 +71,10 @@ def check(rig, steps, *, key_heads=2, group=2, interleaved=False, key_mean=0.0, 
             results.append(side.get(out).reshape(-1, heads, 128))
         return results
 
-    gots, wants = rig.both(run)
-    least = np.median(np.linalg.norm(np.concatenate([want[:-SPARE_TOKENS] for want in wants]), axis=2), axis=0) / 4
-    for step, (got, want) in enumerate(zip(gots, wants, strict=True)):
+    for step, (got, want) in enumerate(zip(*rig.both(run), strict=True)):
         assert np.isnan(got[-SPARE_TOKENS:]).all()
         got, want = got[:-SPARE_TOKENS], want[:-SPARE_TOKENS]
-        errors = np.linalg.norm(got - want, axis=2) / np.maximum(np.linalg.norm(want, axis=2), least) / rig.eps
+        errors = np.linalg.norm(got - want, axis=2) / np.linalg.norm(want, axis=2) / rig.eps  # [tokens, heads]
         print(f"step {step}: roundings by head: mean {errors.mean(0).round(1)}, most {errors.max(0).round(1)}")
         assert (errors < 16).all(), f"step {step}, (token, head): {np.argwhere(~(errors < 16))[:12].tolist()}"
         assert (errors.mean(axis=0) < 3).all()
