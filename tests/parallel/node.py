@@ -47,6 +47,7 @@ def lose(engine: TurboMind, *, victim_is_dummy: bool, how: signal.Signals) -> di
         endings = agree(endings)
         if next(turns) == 20:
             signal.raise_signal(how)
+            os._exit(1)  # Open MPI wakes a stopped process before it kills it
         return endings
 
     if engine.is_dummy_node() == victim_is_dummy:
