@@ -188,7 +188,7 @@ INLINE float add_squares(const ShrinkArgs& args, int token, int first) {
                   left = token == NO_TOKEN ? 0 : args.square_count - j;
         const float4 s =
             left > 0 ? *reinterpret_cast<const float4*>(args.squares + token * args.square_stride + j) : float4{};
-        sum += s.x + (left > 1 ? s.y : 0) + (left > 2 ? s.z : 0) + (left > 3 ? s.w : 0);
+        sum += sum_of_first(s, left);
     }
     return sum;
 }

@@ -111,4 +111,9 @@ INLINE float exp2_fast(float x) {
     return y;
 }
 
+// The sum of the first `count` of four numbers, and at least of one. The rest may hold anything.
+INLINE float sum_of_first(float4 x, int count) {
+    return x.x + (count > 1 ? x.y : 0) + (count > 2 ? x.z : 0) + (count > 3 ? x.w : 0);
+}
+
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -69,7 +69,7 @@ INLINE float invariant_share(const float* squares, int count) {
         for (int i = 0; i < 4 / LANES; ++i) {
             const int j = first + i * LANES * 4;
             const float4 s = j < count ? *reinterpret_cast<const float4*>(squares + j) : float4{};
-            sums[i] += s.x + (j + 1 < count ? s.y : 0) + (j + 2 < count ? s.z : 0) + (j + 3 < count ? s.w : 0);
+            sums[i] += sum_of_first(s, count - j);
         }
     if constexpr (LANES == 1) return (sums[0] + sums[2]) + (sums[1] + sums[3]);
     else if constexpr (LANES == 2) return sums[0] + sums[1];
@@ -86,17 +86,29 @@ INLINE void find_token_scales(const Epilogue& e, const TokenTile& tile, float da
 #pragma unroll 8
         for (int j = lane_index() % LANES * 4; !INVARIANT && j < count; j += LANES * 4) {
             const float4 s = *reinterpret_cast<const float4*>(e.squares + token * e.square_stride + j);
-            sum += s.x + (j + 1 < count ? s.y : 0) + (j + 2 < count ? s.z : 0) + (j + 3 < count ? s.w : 0);
+            sum += sum_of_first(s, count - j);
         }
         sum = sum_over_lanes<LANES>(sum);
         if (lane_index() % LANES == 0) scales[i] = e.squares ? rsqrtf(sum / e.depth) : damping;
     }
 }
 
+// N values, or `count` and then zeros. Logits may end in the middle of a thread's four.
+template <int N>
+INLINE Packed<N> load_first(const Half* source, int count) {
+    if (count >= N) return load<N>(source);
+    Packed<N> packed = {};
+#pragma unroll
+    for (int i = 0; i < N - 1; ++i)
+        if (i < count) packed.words[i / 2] |= u32(source[i].bits) << (i % 2 * 16);
+    return packed;
+}
+
 // Tokens that a thread finishes together. A block has few warps, so latencies must overlap within each.
 constexpr int BATCH = BLOCK_M >= 64 ? 4 : BLOCK_M >= 32 ? 2 : 1;
 
-// One thread's share of a tile.
+// One thread's share of a tile. Only with ADDENDS may the epilogue have an addend.
+template <bool ADDENDS>
 struct TileFinisher {
     const Epilogue& e;
     int tile, tile_token;  // the tile's number along the rows, and its first token
@@ -124,7 +136,7 @@ struct TileFinisher {
 
     INLINE void fetch_constants(int part) {
         if (output >= e.outputs) return;
-        if (e.bias) bias = load<4>(e.bias + part * e.outputs + output);
+        if (e.bias) bias = load_first<4>(e.bias + part * e.outputs + output, e.outputs - output);
         if (e.bias && e.mode == GATE) up_bias = load<4>(e.bias + (part + 1) * e.outputs + output);
         if (e.next_gamma) gamma = load<4>(e.next_gamma + output);
     }
@@ -143,7 +155,7 @@ struct TileFinisher {
 
     // And so are addends. Only once they are written.
     INLINE void fetch_addends(int first) {
-        if (!e.addend) return;
+        if (!ADDENDS || !e.addend) return;
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const Half* addend = e.addend + i64(tile_token + first + i) * e.addend_stride + output;
@@ -162,7 +174,7 @@ struct TileFinisher {
         else finish_as<ADD>(scales, gather);
     }
 
-    // The addend enters before the token's scale, so that a product without one pays only for the test.
+    // The addend enters before the token's scale, so that the rest is the same without one.
     template <Mode MODE>
     INLINE void start_from_addend(float (&sums)[BATCH][4], float (&ups)[BATCH][4], const float* scales) {
 #pragma unroll
@@ -181,7 +193,7 @@ struct TileFinisher {
     INLINE void finish_as(const float* scales, Gather gather) {
         for (; __any_sync(ALL_LANES, token < end); token += stride) {
             float sums[BATCH][4] = {}, ups[BATCH][4] = {}, y[BATCH][4];
-            if (e.addend) start_from_addend<MODE>(sums, ups, scales);
+            if (ADDENDS && e.addend) start_from_addend<MODE>(sums, ups, scales);
             gather(sums, token * PITCH + row, end - token);
             if (MODE == GATE) gather(ups, token * PITCH + BLOCK_N / 2 + row, end - token);
 #pragma unroll
