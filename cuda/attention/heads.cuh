@@ -153,10 +153,28 @@ INLINE PrefillWork tokens_of(const PrefillWork& work, int first_row, int rows) {
     return {work.token + first_row, work.position + first_row, work.table, min(work.count - first_row, rows)};
 }
 
+// A lane's angles for a warp's ROWS queries, read before they are needed.
+template <int ROWS>
+struct QueryAngles {
+    static constexpr int ROWS_AT_ONCE = 32 / HEAD_LANES;
+    float4 turns[ROWS / ROWS_AT_ONCE][4];
+
+    INLINE void read(const Layer& layer, const PrefillWork& work, int first_row) {
+#pragma unroll
+        for (int round = 0; round < ROWS / ROWS_AT_ONCE; ++round) {
+            const int row = min(first_row + round * ROWS_AT_ONCE + lane_index() / HEAD_LANES, work.count - 1);
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                turns[round][i] = head_lane() < ROTARY_LANES ? angles_of(layer, work.token + row)[i] : float4{};
+        }
+    }
+};
+
 // A warp turns ROWS of a work item's queries in one head into operands, in a swizzled tile of TILE_ROWS.
 // With IN_PLACE the tile holds them already.
 template <int TILE_ROWS, int ROWS, bool IN_PLACE>
-INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, u8* tile, int first_row) {
+INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, u8* tile, int first_row,
+                         const QueryAngles<ROWS>* early = nullptr) {
     constexpr int ROWS_AT_ONCE = 32 / HEAD_LANES, ROUNDS = ROWS / ROWS_AT_ONCE < 4 ? ROWS / ROWS_AT_ONCE : 4;
     const HeadNorm norm(layer, QUERY);
 #pragma unroll 1
@@ -170,7 +188,8 @@ INLINE void turn_queries(const Layer& layer, const PrefillWork& work, int head, 
                 if (IN_PLACE) return reinterpret_cast<const Half*>(tile + tile_offset(row(round), chunk, TILE_ROWS));
                 return layer.input(token, QUERY, head / layer.group, head % layer.group) + chunk * 8;
             };
-            raw[round] = RawPart::read(QUERY, LaneChunks::read(QUERY, address), angles_of(layer, token));
+            const float4* angles = early ? early->turns[round] : angles_of(layer, token);
+            raw[round] = RawPart::read(QUERY, LaneChunks::read(QUERY, address), angles);
         }
         if (ROTARY_LANES % HEAD_LANES) __syncwarp();  // lanes write where others have read
 #pragma unroll

@@ -9,6 +9,12 @@ INLINE Visible causal_mask(const Layer& layer, int position, int first_key) {
             {position - first_key, position + 8 - first_key}};
 }
 
+// Whether any of ROWS rows from `position` on misses any of KEYS keys from `first_key` on.
+template <int KEYS, int ROWS = 16>
+INLINE bool needs_mask(const Layer& layer, int position, int first_key) {
+    return first_key + KEYS - 1 > position || first_key < layer.first_visible(position + ROWS - 1);
+}
+
 // x ⊙ sigmoid(gates).
 template <int N>
 INLINE Packed<N> gated(Packed<N> x, Packed<N> gates) {

@@ -9,7 +9,8 @@
 // warpgroups take turns to issue.
 //
 // A warpgroup's registers hold 256 dimensions of output. With heads of 512, the two therefore share
-// their queries: both compute the scores, and each takes half of the values' dimensions.
+// their queries, and each takes half of the values' dimensions. With SPLIT_SCORES each takes half of the
+// keys' too, and they add up their scores. That frees the keys' only stage sooner.
 #pragma once
 #include "attention/output.cuh"
 #include "common/tma.cuh"
@@ -88,23 +89,29 @@ struct PrefillJob {
     INLINE int newest_tile() const { return u32(length() - 1) / KEYS; }
 };
 
-template <class Run>
-INLINE void for_each_job(const PrefillArgs& args, Run run) {
-    constexpr int PIECES = PREFILL_TILE / ROWS;
-    const int heads = args.layer.kv_heads * args.layer.group;
-    for (int round = 0;; ++round) {
-        const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        const int piece = index / heads;
-        if (piece >= args.items * PIECES) return;
-        PrefillWork work = args.work[piece / PIECES];
-        if (work.count == 0) return;
-        if constexpr (PIECES > 1) {
-            work = tokens_of(work, (PIECES - 1 - piece % PIECES) * ROWS, ROWS);
+// A block's jobs, in order.
+struct Jobs {
+    const PrefillArgs& args;
+    int round = 0;
+
+    // Leaves `job` as it is if there are no more.
+    INLINE bool next(PrefillJob& job) {
+        constexpr int PIECES = PREFILL_TILE / ROWS;
+        const int heads = args.layer.kv_heads * args.layer.group;
+        for (;;) {
+            const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            const int piece = index / heads;
+            ++round;
+            if (piece >= args.items * PIECES) return false;
+            PrefillWork work = args.work[piece / PIECES];
+            if (work.count == 0) return false;
+            if constexpr (PIECES > 1) work = tokens_of(work, (PIECES - 1 - piece % PIECES) * ROWS, ROWS);
             if (work.count <= 0) continue;
+            job = {work, index % heads, args.layer.first_visible(work.position)};
+            return true;
         }
-        run(PrefillJob{work, index % heads, args.layer.first_visible(work.position)});
     }
-}
+};
 
 // One thread copies plain pages as a tile. `offset` picks a block's keys or its values.
 INLINE void send_plain(CacheChannel& channel, const Layer& layer, const PrefillJob& job, int tile_index, int offset) {
@@ -194,9 +201,12 @@ INLINE void feed(const PrefillArgs& args, const PrefillJob& job, Channels& to) {
 INLINE void await_turn(int warpgroup) { wait_at(1 + warpgroup, MATH_WARPS * 32); }
 INLINE void yield_turn(int warpgroup) { pass(2 - warpgroup, MATH_WARPS * 32); }
 
+INLINE void meet_math_warps() { wait_at(3, MATH_WARPS * 32); }
+
 // `Softmax` is an OnlineSoftmax that is also told where each tile after the first ends, and when there are no more.
-template <class Softmax>
-INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, int warp) {
+// `near_end` is called while the last product runs, when the scores' registers are free.
+template <class Softmax, class NearEnd>
+INLINE void attend(const Layer& layer, const PrefillJob job, Channels& from, int warp, NearEnd near_end) {
     const int warpgroup = warp / 4, first_row = (SHARED_QUERIES ? warp % 4 : warp) * 16;
     const int first_position = job.work.position + first_row, first_dim = SHARED_QUERIES ? warpgroup * OUTPUT_DIM : 0;
     float scores[KEYS / 2], output[OUTPUT_DIM / 2] = {};
@@ -205,12 +215,13 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
     Softmax softmax(memory, layer.scale);
 
     const auto start_scores = [&] {
-        const Operand q = Operand::at(from.queries.tile() + (SHARED_QUERIES ? 0 : warpgroup * 64 * SLAB_ROW_BYTES)),
-                      k = Operand::at(from.keys.tile());
+        const int row = SHARED_QUERIES ? 0 : warpgroup * 64, slab = SPLIT_SCORES ? first_dim / SLAB_WIDTH : 0;
+        const Operand q = Operand::at(from.queries.tile() + slab * QueryChannel::SLAB_BYTES + row * SLAB_ROW_BYTES),
+                      k = Operand::at(from.keys.tile() + slab * CacheChannel::SLAB_BYTES);
         await_turn(warpgroup);
         begin_products();
 #pragma unroll
-        for (int d = 0; d < STORED_DIM / 16; ++d)
+        for (int d = 0; d < (SPLIT_SCORES ? OUTPUT_DIM : STORED_DIM) / 16; ++d)
             wgmma(scores, q + (d / 4 * QueryChannel::SLAB_BYTES + d % 4 * 32),
                   k + (d / 4 * CacheChannel::SLAB_BYTES + d % 4 * 32), d > 0);
         commit_products();
@@ -227,7 +238,12 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
     const auto weigh_scores = [&](int tile) {
         pin(scores);
         from.keys.release();
-        if ((tile + 1) * KEYS - 1 > first_position || tile * KEYS < layer.first_visible(first_position + 15))
+        if constexpr (SPLIT_SCORES) {
+            u8* exchange = tile_memory() + QueryChannel::BYTES + 2 * CacheChannel::BYTES;
+            sum_over_slices<MATH_WARPS, 2>(scores, reinterpret_cast<float4*>(exchange), threadIdx.x - 128,
+                                           meet_math_warps);
+        }
+        if (needs_mask<KEYS>(layer, first_position, tile * KEYS))
             hide(scores, causal_mask(layer, first_position + lane_index() / 4, tile * KEYS));
         softmax.absorb(scores, layer.scale);
         pin(scores);
@@ -240,11 +256,6 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
         from.values.release();
     };
 
-    from.queries.receive();
-    u8* queries = tile_memory() + from.queries.cursor.stage * QueryChannel::TILE_BYTES;
-    turn_queries<ROWS, ROWS / MATH_WARPS, QUERIES_FED>(layer, job.work, job.head, queries, warp * (ROWS / MATH_WARPS));
-    publish_tiles();  // the warpgroup meets before its products, to await its turn
-    if (SHARED_QUERIES) wait_at(3, MATH_WARPS * 32);
     from.keys.receive();
     start_scores();
     yield_turn(warpgroup);
@@ -254,8 +265,9 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
 
     for (int tile = job.newest_tile() - 1; tile >= job.oldest_tile(); --tile) {
         start_scores();
+        if (SHARED_QUERIES) yield_turn(warpgroup);  // both are done with the keys before either waits for values
         start_output();
-        yield_turn(warpgroup);
+        if (!SHARED_QUERIES) yield_turn(warpgroup);
         await_products<1>();
         softmax.next_tile((tile + 1) * KEYS);
         weigh_scores(tile);
@@ -267,9 +279,36 @@ INLINE void attend(const Layer& layer, const PrefillJob& job, Channels& from, in
 
     from.queries.release();
     start_output();
+    near_end();
     finish_output();
     softmax.finish(output);
     write_rows(output, softmax, layer, tokens_of(job.work, first_row, 16), job.head, first_dim);
+}
+
+// A math warp's part in all of the block's jobs. A job's angles are twice as many bytes as its queries, so where the
+// registers allow, they are read while the job before it ends.
+template <class Softmax>
+INLINE void attend_to_jobs(const PrefillArgs& args, Channels& from, int warp) {
+    constexpr int OWN_ROWS = ROWS / MATH_WARPS;
+    constexpr bool EARLY_ANGLES = STORED_DIM <= 128;
+    const Layer& layer = args.layer;
+    Jobs jobs = {args};
+    PrefillJob job;
+    QueryAngles<OWN_ROWS> angles;
+    bool more = jobs.next(job);
+    if (EARLY_ANGLES && more) angles.read(layer, job.work, warp * OWN_ROWS);
+    while (more) {
+        from.queries.receive();
+        u8* queries = tile_memory() + from.queries.cursor.stage * QueryChannel::TILE_BYTES;
+        turn_queries<ROWS, OWN_ROWS, QUERIES_FED>(layer, job.work, job.head, queries, warp * OWN_ROWS,
+                                                  EARLY_ANGLES ? &angles : nullptr);
+        publish_tiles();  // the warpgroup meets before its products, to await its turn
+        if (SHARED_QUERIES) meet_math_warps();
+        attend<Softmax>(layer, job, from, warp, [&] {
+            more = jobs.next(job);
+            if (EARLY_ANGLES) angles.read(layer, job.work, warp * OWN_ROWS);
+        });
+    }
 }
 
 constexpr int THREADS = 128 + MATH_WARPS * 32;
@@ -292,11 +331,12 @@ INLINE void run_pipeline(const PrefillArgs& args) {
     const int warp = warp_index() - 4;
     if (warp < 0) {
         shrink_registers<CODED ? 72 : 40>();
-        if (threadIdx.x < FEEDERS) for_each_job(args, [&](const PrefillJob& job) { feed(args, job, channels); });
+        PrefillJob job;
+        for (Jobs jobs = {args}; threadIdx.x < FEEDERS && jobs.next(job);) feed(args, job, channels);
     } else {
         grow_registers<CODED ? 216 : 232>();
         if (warp >= 4) yield_turn(1);  // warpgroup 0 goes first
-        for_each_job(args, [&](const PrefillJob& job) { attend<Softmax>(args.layer, job, channels, warp); });
+        attend_to_jobs<Softmax>(args, channels, warp);
         if (warp < 4) await_turn(0);  // takes the last turn that was yielded
     }
 }

@@ -21,26 +21,32 @@ INLINE void hide(float (&scores)[N], Visible visible) {
     }
 }
 
-// Completes scores of which each slice of a head has one term. All WARPS warps of the block call this, and
-// the first slice's come first. Every slice adds in the same order, so all of them get the same weights.
-template <int WARPS, int SLICES, int N>
-INLINE void sum_over_slices(float (&scores)[N], float4* exchange) {
+// Completes scores of which each slice of a head has one term. WARPS warps call this, and `meet` is their barrier.
+// Each slice has a run of `thread`s. All slices add in the same order, so they get the same weights.
+template <int WARPS, int SLICES, int N, class Meet>
+INLINE void sum_over_slices(float (&scores)[N], float4* exchange, u32 thread, Meet meet) {
     constexpr int THREADS = WARPS * 32, SLICE_THREADS = THREADS / SLICES;
-    __syncthreads();
+    meet();
 #pragma unroll
     for (int i = 0; i < N; i += 4)
-        exchange[i / 4 * THREADS + threadIdx.x] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
-    __syncthreads();
+        exchange[i / 4 * THREADS + thread] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+    meet();
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
         float4 sum = {};
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-            const float4 part = exchange[i / 4 * THREADS + slice * SLICE_THREADS + threadIdx.x % SLICE_THREADS];
+            const float4 part = exchange[i / 4 * THREADS + slice * SLICE_THREADS + thread % SLICE_THREADS];
             sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
         }
         scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
     }
+}
+
+// The same where those warps are the whole block.
+template <int WARPS, int SLICES, int N>
+INLINE void sum_over_slices(float (&scores)[N], float4* exchange) {
+    sum_over_slices<WARPS, SLICES>(scores, exchange, threadIdx.x, [] { __syncthreads(); });
 }
 
 struct OnlineSoftmax {

@@ -71,6 +71,12 @@ def test_prefill_and_decode_in_mixed_steps(rig, heads, kv_heads, head_dim):
     check(rig, EDGES, shape_of(rig, heads, kv_heads, head_dim), AttentionParams(head_dim**-0.5))
 
 
+@pytest.mark.parametrize("window", [0, 100])
+def test_the_shorter_tiles_of_a_card_with_an_a100s_shared_memory(fine_rig, monkeypatch, window):
+    monkeypatch.setattr(fine_rig.gpu.device.launcher, "shared_bytes_per_multiprocessor", 164 << 10)
+    check(fine_rig, EDGES, shape_of(fine_rig, 4, 2, 128), AttentionParams(0.1, window))
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("splits", [2, 11])
 def test_split_decode_with_shares_that_may_be_empty(rig, splits, head_dim):

@@ -41,7 +41,7 @@ def attention_variants(target):
         (AttentionShape(BF16, 1, 1, 256, 64, 4, QkvLayout.GATED_QKV, bidirectional=True), 8),
     ]:
         decode = attention_tiling.decode_tiling(shape, tokens, bytes_per_block=99 << 10, bytes_per_sm=100 << 10)
-        found += [decode.variant, attention_tiling.prefill_tiling(shape, target).variant]
+        found += [decode.variant, attention_tiling.prefill_tiling(shape, target, bytes_per_sm=164 << 10).variant]
     found += decode.after_sharing, attention_tiling.shared_tiling(shape, bytes_per_block=99 << 10).variant
     found += latent_tiling(LatentShape(BF16, 20, 512, 64, 192, 256), target).variants
     return [*found, attention_tiling.prepare(shape), attention_tiling.projection_norms(shape), attention_tiling.ROTARY]

@@ -79,7 +79,9 @@ class CudaAttentionOps(CudaPagedOps):
             )
             for tokens in (1, max_query_tokens)
         )
-        self._prefill = tiling.prefill_tiling(shape, launcher.target)
+        self._prefill = tiling.prefill_tiling(
+            shape, launcher.target, bytes_per_sm=launcher.shared_bytes_per_multiprocessor
+        )
         self._prepare, self._norms = tiling.prepare(shape), tiling.projection_norms(shape)
         self._shared = tiling.shared_tiling(shape, bytes_per_block=launcher.shared_bytes_per_block)
         variants = [ROTARY, self._prepare, self._norms, self._prefill.variant, self._shared.variant]
@@ -165,17 +167,17 @@ class CudaAttentionOps(CudaPagedOps):
         self._launcher.kernel(self._prepare, kernel)((len(work), groups), 256, work=work, **layer)
 
     def _attend_prefill(self, layer: dict[str, Any], work: Array) -> None:
-        launcher, shape, (variant, shared_bytes, rows) = self._launcher, self._shape, self._prefill
+        launcher, shape, (variant, shared_bytes, rows, threads) = self._launcher, self._shape, self._prefill
         if shape.writes_cache:
             self._write("prepare_prefill", layer, work, PREFILL_TILE)
         attend, pieces = launcher.kernel(variant, "attend_prefill"), len(work) * PREFILL_TILE // rows
         if not launcher.target.hopper:
-            attend((shape.heads, pieces), 256, shared_bytes=shared_bytes, work=work, **layer)
+            attend((shape.heads, pieces), threads, shared_bytes=shared_bytes, work=work, **layer)
             return
         padded = shape.head_dim < self._stored_dim  # then the kernel reads its queries without a map
         attend(
             (min(launcher.multiprocessors, shape.heads * pieces),),
-            384,
+            threads,
             shared_bytes=shared_bytes,
             queries=b"" if padded else token_map(layer["qkv"], rows=rows, slabs=shape.head_dim // SLAB_WIDTH),
             work=work,
@@ -186,7 +188,7 @@ class CudaAttentionOps(CudaPagedOps):
     def _attend_shared(self, layer: dict[str, Any], shared: SharedPrefixes, plan: StepPlan) -> None:
         self._launcher.kernel(self._shared.variant, "attend_shared")(
             (self._shape.kv_heads, self.split_policy.sharing.wave),
-            256,
+            self._shared.threads,
             shared_bytes=self._shared.shared_bytes,
             work=shared.work,
             members=shared.members,

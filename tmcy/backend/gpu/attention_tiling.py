@@ -40,6 +40,7 @@ class PrefillTiling(NamedTuple):
     variant: Variant
     shared_bytes: int
     rows: int  # queries to a thread block
+    threads: int = 256
 
 
 def check_shape(shape: AttentionShape, max_query_tokens: int) -> None:
@@ -114,16 +115,40 @@ def shared_tiling(shape: AttentionShape, *, bytes_per_block: int) -> PrefillTili
     return PrefillTiling(_variant("shared.cu", shape, STAGES=stages), stages * stage_bytes + other_bytes, rows)
 
 
-def prefill_tiling(shape: AttentionShape, target: Target) -> PrefillTiling:
+def prefill_tiling(shape: AttentionShape, target: Target, *, bytes_per_sm: int) -> PrefillTiling:
+    return hopper_prefill(shape) if target.hopper else _portable_prefill(shape, bytes_per_sm)
+
+
+def hopper_prefill(shape: AttentionShape, *, invariant: bool = False) -> PrefillTiling:
+    """An `invariant` kernel adds up a score in decoding's order, so its warpgroups do not split that sum."""
     width = stored_dim(shape)
-    if not target.hopper:
-        rows = PREFILL_TILE * _slice_dim(shape) // width
-        shared_bytes = 2 * _pair_bytes(shape, _slice_dim(shape)) + rows * width * 2 + ALIGNMENT_BYTES
-        return PrefillTiling(_variant("prefill_portable.cu", shape), shared_bytes, rows)
     rows, keys, query_stages, cache_stages = {512: (64, 64, 1, 1), 256: (128, 64, 1, 2)}.get(width, (128, 128, 2, 2))
     macros = {"JOB_ROWS": rows, "TILE_KEYS": keys, "QUERY_STAGES": query_stages, "CACHE_STAGES": cache_stages}
-    shared_bytes = (query_stages * rows + 2 * cache_stages * keys) * width * 2 + ALIGNMENT_BYTES
-    return PrefillTiling(_variant("prefill_hopper.cu", shape, **macros), shared_bytes, rows)
+    splits_scores = width == 512 and not invariant
+    tile_bytes, exchange_bytes = (query_stages * rows + 2 * cache_stages * keys) * width * 2, 2 * rows * keys * 4
+    variant = _variant("prefill_hopper.cu", shape, SPLIT_SCORES=splits_scores, **macros)
+    return PrefillTiling(variant, tile_bytes + splits_scores * exchange_bytes + ALIGNMENT_BYTES, rows, 384)
+
+
+def _portable_prefill(shape: AttentionShape, bytes_per_sm: int) -> PrefillTiling:
+    """Warps take 32 queries where they can. A block of only four such warps halves its tiles if two then fit an SM."""
+    width = stored_dim(shape)
+    slices = width // _slice_dim(shape)
+    rows, warp_rows = PREFILL_TILE // slices, 2 * MMA_ROWS if slices == 1 and shape.kv_bits == 16 else MMA_ROWS
+
+    def shared_bytes(keys: int) -> int:
+        return (
+            2 * slices * keys * _pair_bytes(shape, width // slices) // BLOCK_TOKENS + rows * width * 2 + ALIGNMENT_BYTES
+        )
+
+    def fitting(keys: int) -> int:
+        return bytes_per_sm // (shared_bytes(keys) + RESERVED_BYTES)
+
+    keys = BLOCK_TOKENS // slices
+    if warp_rows > MMA_ROWS and fitting(keys) == 1 < fitting(keys // 2):
+        keys //= 2
+    variant = _variant("prefill_portable.cu", shape, WARP_ROWS=warp_rows, TILE_KEYS=keys)
+    return PrefillTiling(variant, shared_bytes(keys), rows, PREFILL_TILE // warp_rows * 32)
 
 
 def _slice_dim(shape: AttentionShape) -> int:

@@ -28,7 +28,7 @@ class InvariantTiling(NamedTuple):
 def invariant_tiling(shape: AttentionShape, target: Target) -> InvariantTiling:
     width, common = attention_tiling.stored_dim(shape), dict(attention_tiling.prepare(shape).macros, INVARIANT=1)
     if target.hopper:
-        default = attention_tiling.prefill_tiling(shape, target)
+        default = attention_tiling.hopper_prefill(shape, invariant=True)
         macros = common | dict(default.variant.macros)
         keys = macros["TILE_KEYS"]
         prefill = default._replace(variant=Variant.of("attention/invariant/prefill_hopper.cu", **macros))
