@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -206,6 +207,35 @@ def test_only_the_most_recently_used_graphs_are_kept():
             toy.submit([5], 2)
         captures.append(toy.run()["graph_captures"])
     assert captures == [1, 2, 2, 3, 3, 4] and sum(graph is not None for graph in toy.graphs) == 2
+
+
+def slow_steps_then_smaller_batches(max_graphs):
+    """The graphs that were captured during 40 steps of 20 rows, and those captured after that."""
+    toy = Toy(slots=20, max_graphs=max_graphs)
+    toy.on_wait = lambda: time.sleep(0.005)
+    for index in range(20):
+        toy.submit([index], 40)
+    ahead, toy.on_wait = toy.run()["graph_captures"], lambda: None
+    requests = [toy.submit([index], 3 + 2 * index) for index in range(20)]
+    later = toy.run()["graph_captures"] - ahead
+    assert [len(request.tokens()) for request in requests] == list(range(3, 43, 2))
+    return ahead, later
+
+
+def test_smaller_batches_graphs_are_captured_while_the_host_would_wait():
+    assert slow_steps_then_smaller_batches(max_graphs=96) == (12, 0)  # of 20, 16, 8, 4, 2 and 1 rows, for two phases
+
+
+def test_graphs_captured_ahead_take_at_most_half_of_the_room():
+    assert slow_steps_then_smaller_batches(max_graphs=12) == (6, 6)
+
+
+def test_no_graph_is_captured_ahead_if_the_device_would_wait_for_it():
+    toy = Toy(slots=20, max_graphs=96)
+    toy.capture = lambda descriptor: time.sleep(0.2) or Toy.capture(toy, descriptor)
+    for index in range(20):
+        toy.submit([index], 10)
+    assert toy.run()["graph_captures"] == 2
 
 
 def test_a_higher_priority_starts_first_and_displaces_a_lower_one():

@@ -5,7 +5,6 @@ from libc.stdint cimport int32_t
 
 from tmcy.runtime.progress cimport DISCARDED, LENGTH, NOT_FINITE, Progress
 from tmcy.runtime.records cimport PADDING, SampledToken, certain_end, upper_length
-from tmcy.runtime.vectors cimport appended
 
 NEVER = 2**31 - 1, 0
 
@@ -108,34 +107,9 @@ cdef class PersistentBatch:
     cdef void clear_step(self, ScheduledStep* step) noexcept nogil:
         step.rows.clear()
         step.copies.clear()
-        step.tokens = step.samples = step.logprob_entries = step.drafts = step.lookahead = 0
+        step.tokens = step.samples = step.logprob_entries = step.drafts = step.lookahead = step.longest_hit = 0
         step.processed = step.guided = step.has_eager_rows = step.has_outputs = False
         step.has_adapters = False
-
-    cdef int add_row(self, ScheduledStep* step, int slot, int count, int samples) except -1 nogil:
-        """Schedule a sequence's next `count` positions, and a sample after each of the last `samples`."""
-        cdef Sequence* sequence = &self.sequences[slot]
-        cdef int position = sequence.computed
-        cdef Row* row = appended(step.rows)
-        row[0] = Row(
-            slot=slot, token=step.tokens, count=count, position=position, follows=sequence.pending > 0,
-            rope_length=sequence.rope_length, sample=step.samples, samples=samples,
-            logprobs_at=step.logprob_entries, table=0, first_item=0, items=0,
-        )
-        step.tokens += count
-        step.has_eager_rows |= position < sequence.eager_until
-        step.has_adapters |= sequence.salt.adapter != 0
-        step.has_outputs |= max(position, sequence.outputs_from) < min(position + count, sequence.outputs_until)
-        if samples:
-            step.samples += samples
-            step.logprob_entries += samples * sequence.logprobs
-            step.processed |= sequence.processed
-            step.guided |= sequence.guided
-        sequence.computed += count
-        sequence.pending += samples
-        sequence.rows_in_flight += 1
-        sequence.last_step = self.steps_submitted
-        return 0
 
     cdef void withdraw_sample(self, Row* row) noexcept nogil:
         """Take back the sampling tokens of a submitted row whose first sample will fail. They are computed again."""
@@ -176,7 +150,7 @@ cdef class PersistentBatch:
         self.steps_read += 1
         return 0
 
-    cdef int accept(self, Phase phase, const Row* row) except -1 nogil:
+    cdef inline int accept(self, Phase phase, const Row* row) except -1 nogil:
         """Append the tokens that the device kept, and lower the bounds by those that it did not."""
         cdef Sequence* sequence = &self.sequences[row.slot]
         cdef SampledToken sampled
@@ -221,6 +195,7 @@ cdef class PersistentBatch:
         if not self.sequences[slot].ending:
             self.sequences[slot].ending = ending
             self.just_ended.push_back(slot)
+            self.ended += 1
         return 0
 
     cdef int c_retire(self) except -1 nogil:
@@ -230,6 +205,8 @@ cdef class PersistentBatch:
         cdef Sequence* sequence
         self.just_ended.clear()
         self.leaving.clear()
+        if not self.ended:
+            return 0
         for slot in self.order:
             sequence = &self.sequences[slot]
             if sequence.ending and sequence.last_step < self.steps_read:
@@ -239,4 +216,5 @@ cdef class PersistentBatch:
                 self.order[kept] = slot
                 kept += 1
         self.order.resize(kept)
+        self.ended -= self.leaving.size()
         return 0

@@ -39,10 +39,11 @@ cdef class Planner:
     cdef int pack(self, Phase phase) except -1 nogil
     cdef int divide(self, ScheduledStep* step) except -1 nogil
     cdef Shape bucket(self, Shape exact) noexcept nogil
+    cdef Shape bucket_below(self, Shape shape) noexcept nogil
     cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil
     cdef int write_prefill_work(self, ScheduledStep* step, PrefillWork* items) except -1 nogil
     cdef void write_recurrent_work(self, ScheduledStep* step, RecurrentWork* items, int32_t* tables) noexcept nogil
     cdef void write_rows(self, ScheduledStep* step, Row* rows) noexcept nogil
     cdef size_t write_tables(self, ScheduledStep* step, int group, int32_t* tables) noexcept nogil
-    cdef int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil
+    cdef inline int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil
     cdef int rank(self, vector[AttentionTask]& tasks) except -1 nogil

@@ -196,6 +196,13 @@ cdef class Planner:
         cdef int shared_items = self.sharing.most_items(rows) if exact.shared_items else 0
         return Shape(rows, tokens, items, tiles, shared_items, samples, exact.query_tokens)
 
+    cdef Shape bucket_below(self, Shape shape) noexcept nogil:
+        """The next bucket down from a decode step's, which has more than one row."""
+        cdef int rows = shape.rows
+        while decode_bucket(shape.rows) >= rows:
+            shape.rows -= 1
+        return self.bucket(shape)
+
     cdef int write_decode_work(self, ScheduledStep* step, DecodeWork* items) except -1 nogil:
         cdef AttentionTask* task
         cdef Row* row
@@ -271,7 +278,7 @@ cdef class Planner:
             used += entries
         return used * sizeof(int32_t)
 
-    cdef int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil:
+    cdef inline int table_entries(self, const ScheduledStep* step, const Row* row) noexcept nogil:
         cdef int end = row.position + row.count
         if step.lookahead:
             end = cache_end(&self.batch.sequences[row.slot], end, step.lookahead)

@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
@@ -18,6 +19,7 @@ cpdef enum Ending:
     FAILED = 7
 
 
+@cython.final
 cdef class Progress:
     cdef readonly int64_t ticket
     cdef readonly RequestMetrics metrics
@@ -27,7 +29,18 @@ cdef class Progress:
     cdef Monitor guard  # held to read these two, and to change their sizes
     cdef size_t width
 
-    cdef int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil
     cdef int grow(self, size_t count, const Logprob* entries, int width) except -1 nogil
     cdef void reach(self, int position) noexcept nogil
     cdef bint c_end(self, int ending) noexcept nogil
+
+    cdef inline int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil:
+        """Add a token and its `width` logprob entries. Most tokens take no lock, which would double their cost."""
+        cdef size_t count = self.count.load()
+        if width or count == self.ids.size():
+            self.grow(count, entries, width)
+        self.ids[count] = token
+        self.count.store(count + 1)
+        return 0
+
+
+cdef int64_t interruptions() noexcept nogil

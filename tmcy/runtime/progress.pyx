@@ -1,10 +1,19 @@
 """What one request has produced so far."""
 
+cimport cython
 from libc.math cimport INFINITY
 
 from tmcy.runtime.sync cimport unix_microseconds
 
+cdef Atomic interrupted
 
+
+cdef int64_t interruptions() noexcept nogil:
+    """How often any request of the process has been interrupted. While it stands still, a loop need not look."""
+    return interrupted.load()
+
+
+@cython.final
 cdef class Progress:
     """Written by the step loop without the GIL, and read from any thread.
 
@@ -65,19 +74,11 @@ cdef class Progress:
     def interrupt(self, Ending ending):
         """Ask the loop to end the request at its next turn. The first reason given holds."""
         self.interruption.set_once(ending)
+        interrupted.increment()
 
     def end(self, Ending ending):
         """End a request that the loop does not hold. False if it had ended before."""
         return self.c_end(ending)
-
-    cdef int append(self, int32_t token, const Logprob* entries, int width) except -1 nogil:
-        """Add a token and its `width` logprob entries. Most tokens take no lock, which would double their cost."""
-        cdef size_t count = self.count.load()
-        if width or count == self.ids.size():
-            self.grow(count, entries, width)
-        self.ids[count] = token
-        self.count.store(count + 1)
-        return 0
 
     cdef int grow(self, size_t count, const Logprob* entries, int width) except -1 nogil:
         """Make room for the token after the first `count`, and add its entries."""

@@ -128,6 +128,7 @@ cdef struct ScheduledStep:
     int tokens
     int samples
     int logprob_entries
+    int longest_hit  # the most blocks that one of its sequences found in the prefix tree
     bint processed  # some row's logits are changed before sampling
     bint guided
     bint has_eager_rows

@@ -31,4 +31,4 @@ cdef class Scheduler:
     cdef int chunk_size(self, const Sequence* sequence, int budget) noexcept nogil
     cdef int make_room(self, Sequence* sequence, int rank, int count, bint starting) except -1 nogil
     cdef int preempt(self, Sequence* sequence) except -1 nogil
-    cdef int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil
+    cdef inline int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil

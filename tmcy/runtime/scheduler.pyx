@@ -218,7 +218,7 @@ cdef class Scheduler:
         sequence.drafts = 0
         return self.cache.preempt(sequence)
 
-    cdef int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil:
+    cdef inline int add_row(self, ScheduledStep* step, int slot, int count) except -1 nogil:
         cdef Sequence* sequence = &self.batch.sequences[slot]
         cdef int length = upper_length(sequence)
         cdef int samples = max(0, sequence.computed + count - length + 1)  # after the newest token and each draft

@@ -38,7 +38,7 @@ cdef class SharedPrefixFinder:
         self.runs.clear()
         self.shared_blocks.assign(step.rows.size(), 0)
         self.tile_members = self.tile_tokens // tokens
-        if self.group < 0 or self.tile_members < 2 or not has_prefix_hit(step, sequences):
+        if self.group < 0 or self.tile_members < 2 or step.longest_hit < MIN_RUN_BLOCKS:  # only hits share blocks
             return 0
         for index in range(<int>step.rows.size()):
             row = &step.rows[index]
@@ -143,15 +143,6 @@ cdef class SharedPrefixFinder:
                     )
                     used += 1
         sort(work, work + used, is_longer)
-
-
-cdef bint has_prefix_hit(const ScheduledStep* step, const Sequence* sequences) noexcept nogil:
-    """Whether some row found a run's worth of its blocks in the prefix tree. Rows have no other way to share any."""
-    cdef size_t index
-    for index in range(step.rows.size()):
-        if sequences[step.rows[index].slot].matched >= MIN_RUN_BLOCKS:
-            return True
-    return False
 
 
 cdef int common_blocks(const Member* one, const Member* other, int least, int most) noexcept nogil:

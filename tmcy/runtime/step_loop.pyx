@@ -9,7 +9,7 @@ from tmcy.runtime.batch cimport PersistentBatch
 from tmcy.runtime.metrics_board cimport Figures
 from tmcy.runtime.phase cimport Phase
 from tmcy.runtime.planner cimport Planner
-from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, STOP, Progress
+from tmcy.runtime.progress cimport FAILED, LENGTH, NOT_FINITE, STOP, Progress, interruptions
 from tmcy.runtime.records cimport Row, Sequence, Shape, ScheduledStep, certain_end
 from tmcy.runtime.request_queue cimport RequestQueue
 from tmcy.runtime.scheduler cimport Scheduler
@@ -46,7 +46,7 @@ cdef class StepLoop:
 
         host.admit(phase)                requests wait and a slot is vacant
         host.copy_blocks(copies)         new sequences start from copies of others' blocks
-        host.capture(descriptor)         a graph is needed for the first time; returns its address
+        host.capture(descriptor)         a graph is new, and needed now or soon; returns its address
         host.destroy(address)            `max_graphs` are kept, and this is the least recently used
         host.launch(descriptor, rows)    the step is too large for a graph, or `rows` need the host in mid-pass
         host.constrain(phase, rows, n)   `rows`, of n, need masks; returns the slots that failed, and the late
@@ -72,7 +72,12 @@ cdef class StepLoop:
     cdef unordered_map[string, CapturedGraph] graphs
     cdef size_t max_graphs
     cdef string graph_key
+    cdef vector[BatchDescriptor] foreseen  # graphs that a shrinking batch will need, the soonest last
+    cdef int64_t capture_ns  # what the last capture took
+    cdef int64_t step_ns  # how long the last step that was read kept the host waiting
+    cdef int step_tokens  # and its size
     cdef vector[int64_t] ended
+    cdef int64_t seen_news  # interruptions and admissions, when it last looked for interrupted requests
     cdef bint lockstep, called_python
     cdef Atomic halted
     cdef int64_t waited_ns
@@ -147,6 +152,8 @@ cdef class StepLoop:
         self.scheduler.schedule(step)
         if step.tokens or self.batch.admitted > admitted:  # a new request's state goes up even if it must wait
             self.submit(<Phase>phase)
+            if not self.foreseen.empty() and self.can_hide_capture(step):
+                self.capture_ahead()
             self.read_all_but(self.phases.size() - 1)
         else:
             self.read_all_but(0)
@@ -161,6 +168,10 @@ cdef class StepLoop:
 
     cdef int end_interrupted(self) except -1 nogil:
         cdef int slot, ending
+        cdef int64_t news = interruptions() + self.batch.admitted  # a request may come already interrupted
+        if news == self.seen_news:
+            return 0
+        self.seen_news = news
         for slot in self.batch.order:
             ending = (<Progress>self.batch.sequences[slot].progress).interruption.load()
             if ending:
@@ -217,13 +228,47 @@ cdef class StepLoop:
             descriptor.logprobs, descriptor.drafts = step.logprob_entries > 0, step.drafts
         if step.eager:
             return self.launch_eagerly(step, descriptor)
-        self.graph_key.assign(<const char*>&descriptor, sizeof(descriptor))
-        if not self.graphs.count(self.graph_key):
+        if not self.has_graph(descriptor):
             self.capture(descriptor)
         self.figures.graph_replays += 1
         cdef CapturedGraph* graph = &self.graphs[self.graph_key]
         graph.last_step = self.batch.steps_submitted
         return phase.replay(graph.address)
+
+    cdef bint has_graph(self, BatchDescriptor descriptor) except -1 nogil:
+        """It leaves the descriptor in `graph_key`."""
+        self.graph_key.assign(<const char*>&descriptor, sizeof(descriptor))
+        return self.graphs.count(self.graph_key)
+
+    cdef bint can_hide_capture(self, const ScheduledStep* newest) noexcept nogil:
+        """Whether two steps are queued that should outlast a capture, going by the one before them."""
+        return (
+            self.batch.in_flight.size() > 1
+            and 8 * newest.tokens >= 7 * self.step_tokens
+            and 3 * self.step_ns > 2 * self.capture_ns
+        )
+
+    cdef int capture_ahead(self) except -1 nogil:
+        """Capture one foreseen graph. A small batch's steps are shorter than a capture, so it would stall for that."""
+        cdef BatchDescriptor descriptor
+        while not self.foreseen.empty():
+            descriptor = self.foreseen.back()
+            self.foreseen.pop_back()
+            if self.graphs.size() < self.max_graphs // 2 and not self.has_graph(descriptor):
+                return self.capture(descriptor)
+        return 0
+
+    cdef int foresee(self, BatchDescriptor descriptor) except -1 nogil:
+        """After a decode graph come its twin for the next phase, and the bucket below. Ranks must capture alike."""
+        cdef BatchDescriptor below = descriptor
+        if self.lockstep or descriptor.shape.prefill_items or self.graphs.size() >= self.max_graphs // 2:
+            return 0
+        if descriptor.shape.rows > 1:
+            below.shape = self.planner.bucket_below(descriptor.shape)
+            self.foreseen.push_back(below)
+        descriptor.phase = (descriptor.phase + 1) % self.phases.size()
+        self.foreseen.push_back(descriptor)
+        return 0
 
     cdef int read_all_but(self, size_t count) except -1 nogil:
         """UPDATE, until only `count` steps are in flight."""
@@ -231,7 +276,9 @@ cdef class StepLoop:
         while self.batch.in_flight.size() > count:
             began = steady_nanoseconds()
             (<Phase>self.batch.in_flight.front()).c_wait()
-            self.waited_ns += steady_nanoseconds() - began
+            self.step_ns = steady_nanoseconds() - began
+            self.step_tokens = (<Phase>self.batch.in_flight.front()).step.tokens
+            self.waited_ns += self.step_ns
             if self.halted.load():
                 raise RuntimeError("the step was abandoned")
             self.batch.c_update()
@@ -285,15 +332,17 @@ cdef class StepLoop:
         return 0
 
     cdef int capture(self, BatchDescriptor descriptor) except -1 with gil:
+        cdef int64_t began = steady_nanoseconds()
         self.called_python = True
         if self.graphs.size() >= self.max_graphs:
             _, key, address = min([(each.second.last_step, each.first, each.second.address) for each in self.graphs])
             self.graphs.erase(<string>key)
             self.host.destroy(address)
         cdef uintptr_t graph = self.host.capture(descriptor)
-        self.graphs[self.graph_key].address = graph
+        self.graphs[self.graph_key] = CapturedGraph(graph, self.batch.steps_submitted)
         self.figures.graph_captures += 1
-        return 0
+        self.capture_ns = steady_nanoseconds() - began
+        return self.foresee(descriptor)
 
     cdef int launch_eagerly(self, ScheduledStep* step, BatchDescriptor descriptor) except -1 with gil:
         cdef Row row

@@ -35,6 +35,7 @@ cdef extern from * nogil:
 
         int64_t load() const { return value.load(std::memory_order_acquire); }
         void store(int64_t next) { value.store(next, std::memory_order_release); }
+        void increment() { ++value; }
         int64_t take() { return value.exchange(0); }
         bool set_once(int64_t next) { int64_t zero = 0; return value.compare_exchange_strong(zero, next); }
     };
@@ -59,6 +60,7 @@ cdef extern from * nogil:
     cppclass Atomic "tmcy::Atomic":
         int64_t load()
         void store(int64_t value)
+        void increment()
         int64_t take()
         bint set_once(int64_t value)
 
