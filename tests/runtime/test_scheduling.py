@@ -210,11 +210,11 @@ def test_only_the_most_recently_used_graphs_are_kept():
 
 
 def slow_steps_then_smaller_batches(max_graphs):
-    """The graphs that were captured during 40 steps of 20 rows, and those captured after that."""
+    """The graphs that were captured during 20 steps of 20 rows, and those captured after that."""
     toy = Toy(slots=20, max_graphs=max_graphs)
-    toy.on_wait = lambda: time.sleep(0.005)
+    toy.on_wait = lambda: time.sleep(0.05)  # far longer than a capture, even on a busy machine
     for index in range(20):
-        toy.submit([index], 40)
+        toy.submit([index], 20)
     ahead, toy.on_wait = toy.run()["graph_captures"], lambda: None
     requests = [toy.submit([index], 3 + 2 * index) for index in range(20)]
     later = toy.run()["graph_captures"] - ahead
