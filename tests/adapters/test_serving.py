@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.engine.rig import until
 from tests.speculation.dflash import write_dflash
 from tests.speculation.eagle3 import TARGET_LAYERS, write_eagle3
 from tests.support.adapters import write_adapter
@@ -54,13 +54,6 @@ def assert_mixed_batch(engine, oracles, device, rounds=2, longest=150):
 
 def oracles_of(base, adapters):
     return {None: base} | {name: adapter.merged for name, adapter in adapters.items()}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_each_row_of_a_batch_has_its_own_adapter(engine, tiny, adapters, device):
@@ -112,7 +105,7 @@ def test_on_several_ranks(tiny, adapters, ranks):
         engine.load_adapter("b", adapters["b"].tensors, adapters["b"].config)
         assert_mixed_batch(engine, {None: tiny, "a": adapters["a"].merged, "b": adapters["b"].merged}, "cpu", rounds=1)
         engine.unload_adapter("b")
-        eventually(lambda: engine.memory_usage(1) == before)
+        until(lambda: engine.memory_usage(1) == before)
 
 
 def test_cached_prefixes_stay_with_one_version_of_one_adapter(engine, adapters):
@@ -136,18 +129,18 @@ def test_a_running_request_keeps_its_version_and_then_frees_it(tiny, adapters, d
     with open_engine(tiny, device, adapters={"a": adapters["a"].path}) as engine:
         one = engine.memory_usage()["weights"]
         running = submit(engine, [5, 6], 2000, adapter_name="a")
-        eventually(lambda: running.token_ids)
+        until(lambda: running.token_ids)
         engine.load_adapter("a", adapters["b"].path)
         replacing = submit(engine, [5, 6], 8, adapter_name="a")
         engine.unload_adapter("a")
         refused = submit(engine, [5, 6], 8, adapter_name="a")
         assert (refused.wait(), refused.error) == (Status.INVALID, "there is no adapter 'a'; none is loaded")
         adapters["b"].merged.assert_greedy([5, 6], finished(replacing).token_ids, device)
-        eventually(lambda: engine.memory_usage()["weights"] == one or running.done)
+        until(lambda: engine.memory_usage()["weights"] == one or running.done)
         running.cancel()
         running.wait()
         adapters["a"].merged.assert_greedy([5, 6], running.token_ids, device)
-        eventually(lambda: engine.memory_usage()["weights"] < one)
+        until(lambda: engine.memory_usage()["weights"] < one)
 
 
 def test_from_arrays_on_the_device(engine, adapters, device):

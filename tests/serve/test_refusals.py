@@ -1,6 +1,7 @@
 """Bad requests, limits and keys."""
 
 import json
+import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.engine.rig import DEADLINE
 from tests.pipeline.support import eventually, tokens_until_idle
 from tests.serve.support import ENDLESS_STREAM, HELLO, error_of, serving
 from tmcy.serve.core import routing
@@ -179,10 +181,13 @@ def test_half_sent_large_bodies_hold_bounded_memory_and_block_no_small_request(p
 
     with serving(pipe, max_body_bytes=400_000) as served:
         with ExitStack() as stack:
-            for _ in range(2):
-                stack.enter_context(socket.create_connection(served.address)).sendall(head + b" " * 270_000)
-                served.http.get("/health")
-            eventually(lambda: status_of_large() == 429)
+            # Three pass the limit by one byte. So one is refused, in any order, once all three have been read.
+            half_sent = [stack.enter_context(socket.create_connection(served.address)) for _ in range(3)]
+            for connection in half_sent:
+                connection.sendall(head + b" " * 266_667)
+            (refused,), _, _ = select.select(half_sent, [], [], DEADLINE)
+            assert refused.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 429"
+            assert status_of_large() == 429
             assert served.complete(max_tokens=1).usage.completion_tokens == 1
         eventually(lambda: status_of_large() == 200)
 
