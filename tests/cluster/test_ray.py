@@ -18,6 +18,7 @@ def test_the_example_returns_every_row_once_with_the_librarys_answer(tiny_chat, 
     command = [sys.executable, "examples/ray_batch.py", tmp_path / "prompts.txt", tmp_path / "answers"]
     command += [f"--{name}={value}" for name, value in flags.items()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    environment["RAY_worker_niceness"] = "0"  # at Ray's default of 15, other tests would starve its workers
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
 

@@ -28,6 +28,7 @@ def test_leaving_mid_stream_without_closing_is_quiet_and_prompt(tiny, device):
 def test_ctrl_c_interrupts_a_wait_and_the_next_request_gets_its_one_answer(tiny, device):
     body = """
         import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         with load() as engine:
             config = GenerationConfig(max_new_tokens=2000)
             outputs = [engine.create_request().forward([1, index], config) for index in range(500)]
