@@ -108,7 +108,6 @@ INLINE Packed<N> load_first(const Half* source, int count) {
 constexpr int BATCH = BLOCK_M >= 64 ? 4 : BLOCK_M >= 32 ? 2 : 1;
 
 // One thread's share of a tile. Only with ADDENDS may the epilogue have an addend.
-template <bool ADDENDS>
 struct TileFinisher {
     const Epilogue& e;
     int tile, tile_token;  // the tile's number along the rows, and its first token

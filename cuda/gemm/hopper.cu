@@ -17,8 +17,8 @@
 // With INVARIANT, a token's result has the same bits in every tiling (segments.cuh), for any number of tokens.
 //
 // The kernels that compute an addend come just before this one, and only the epilogue needs them. So they
-// count in `progress` when x is ready, and the product runs beside them. That is a kernel of its
-// own, since even testing for an addend would slow every other product.
+// count in `progress` when x is ready, and the product runs beside them. Only the variants with ADDENDS
+// do that, since even testing for an addend would slow every other product.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/segments.cuh"
@@ -89,14 +89,12 @@ INLINE bool starts_next_late(const GemmArgs& args, const Place& place) {
 }
 
 // Run by one thread. The copy engine reads x from L2, where it lies before `progress` changes.
-template <bool ADDENDS>
 INLINE void wait_for_x(const GemmArgs& args) {
     if (!ADDENDS) return wait_for_inputs();
     while (*static_cast<const volatile int*>(args.progress) < args.awaited_progress) __nanosleep(40);
 }
 
 // Run by one thread.
-template <bool ADDENDS>
 INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles) {
     const bool only_reader = args.token_tiles ? BLOCK_M < 64 : gridDim.z == 1;
     const u64 weight_policy = only_reader ? read_once() : read_again();
@@ -127,7 +125,7 @@ INLINE void feed(const GemmArgs& args, const Place& place, Ring& ring, u32 tiles
     if (WEIGHT_BITS == 16 && BLOCK_M <= 128 && head_start < place.steps && gridDim.z == 1 &&
         gridDim.x * gridDim.y <= L2_AHEAD_BYTES / WEIGHT_BYTES)
         prefetch_box(args.weights, row, part, line_of((head_start + place.steps) / 2));
-    wait_for_x<ADDENDS>(args);
+    wait_for_x(args);
 #pragma unroll 1
     for (int step = 0; step < head_start; ++step) copy_inputs(step, step);
 
@@ -289,8 +287,13 @@ INLINE void gather_splits(float (&sums)[BATCH][4], const GemmArgs& args, const P
     }
 }
 
-template <bool ADDENDS>
-INLINE void compute_tile(const GemmArgs& args) {
+#if ADDENDS && WEIGHT_BITS == 16 && BLOCK_M == 32
+#define BOUNDS __maxnreg__(88)  // 96 would leave too few for a block of each kernel of lora.cu
+#else
+#define BOUNDS __launch_bounds__(THREADS, BLOCKS_PER_SM)
+#endif
+
+extern "C" __global__ void BOUNDS gemm(const __grid_constant__ GemmArgs args) {
     __shared__ Ring ring;
     __shared__ float scales[BLOCK_M];
     float* partial = reinterpret_cast<float*>(tile_memory());  // takes the ring's place at the end
@@ -313,14 +316,14 @@ INLINE void compute_tile(const GemmArgs& args) {
         const UnitScaler scaler(args.scales, place.rows, warp, args.epilogue.depth);
         scaler.prefetch(place.first_step * UNITS, place.steps * UNITS);
     }
-    TileFinisher<ADDENDS> finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
+    TileFinisher finisher(args.epilogue, place.tile, place.tokens, place.split, args.splits);
     if (EARLY_EPILOGUE) finisher.fetch_constants(place.rows.first_part);
     else finisher.prefetch_constants(place.rows.first_part);
     if (args.sharers > 1) sync_cluster();
     else __syncthreads();
 
     if (warp == MATH_WARPS) {
-        if (lane_index() == 0) feed<ADDENDS>(args, place, ring, tiles);
+        if (lane_index() == 0) feed(args, place, ring, tiles);
         __syncwarp();
     }
     const float damping = warp == MATH_WARPS + 1 ? find_damping(args.epilogue) : 1;
@@ -360,15 +363,3 @@ INLINE void compute_tile(const GemmArgs& args) {
     }
     if (gridDim.x > 1) leave_cluster_together();
 }
-
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const __grid_constant__ GemmArgs args) {
-    compute_tile<false>(args);
-}
-
-#if WEIGHT_BITS == 16 && BLOCK_M == 32
-#define BOUNDS __maxnreg__(88)  // 96 would leave too few for a block of each kernel of lora.cu
-#else
-#define BOUNDS __launch_bounds__(THREADS, BLOCKS_PER_SM)
-#endif
-
-extern "C" __global__ void BOUNDS gemm_with_addend(const __grid_constant__ GemmArgs args) { compute_tile<true>(args); }

@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm(const 
     };
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; ++i) fetch(first_step + i, i * STAGE_BYTES, !DEPENDENT_LAUNCH);
-    TileFinisher<true> finisher(args.epilogue, cell.x, tokens, 0, 1);
+    TileFinisher finisher(args.epilogue, cell.x, tokens, 0, 1);
     const auto prepare_epilogue = [&] {
         finisher.fetch_constants(rows.first_part), finisher.fetch_residuals(finisher.token);
     };

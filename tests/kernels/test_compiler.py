@@ -74,7 +74,8 @@ def every_variant(target):
     for tokens in HOPPER_BLOCK_MS if target.hopper else PORTABLE_BLOCK_MS:
         problem = GemmProblem(tokens, 28672, 4096, next(formats))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, A100)
-        found.append(variants.gemm(target, next(dtypes), tiling))
+        plain = variants.gemm(target, next(dtypes), tiling)
+        found += dict.fromkeys([plain, variants.with_addend(plain)])
     for m, dtype, activation in (8, BF16, Activation.CLAMPED_SWIGLU), (32, FP16, Activation.GELU_TANH):
         problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32 if m == 8 else 16, floats=True))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, A100)

@@ -142,7 +142,7 @@ class Gemm:
         else:
             problem = GemmProblem(len(x), height, depth, format)
         tiling, variant = self.plan(problem, activation)
-        kernel = self._launcher.kernel(variant, "gemm_with_addend" if addend and self._hopper else "gemm")
+        kernel = self._launcher.kernel(variants.with_addend(variant) if addend else variant, "gemm")
         row_tiles = ceil_div(height, tiling.block_n)
         token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.block_m)
         split_norm = ends or begins

@@ -34,6 +34,10 @@ class Launcher:
         self._recording = _Recording()
         self._capture_stream = cupy.cuda.Stream(non_blocking=True)
 
+    @property
+    def loaded(self) -> list[Variant]:
+        return list(self._modules)
+
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile variants side by side and load them. Loading may wait for the GPU, so do it before serving."""
         missing = list(set(variants) - self._modules.keys())

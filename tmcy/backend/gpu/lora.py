@@ -52,6 +52,7 @@ class LoraAddend(NamedTuple):
 class CudaLoraOps:
     def __init__(self, device: Device, launcher: Launcher, shapes: LoraShapes, arena: Arena) -> None:
         self._device, self._shapes, self._multiprocessors = device, shapes, launcher.multiprocessors
+        launcher.load([variants.lora(shapes.dtype), *map(variants.with_addend, launcher.loaded)])
         self._group, self._shrink, self._expand, self._add_by_head = (
             launcher.kernel(variants.lora(shapes.dtype), name)
             for name in ("group_tokens", "shrink", "expand", "add_by_head")

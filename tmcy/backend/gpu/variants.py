@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from tmcy.backend.gpu.compiler import Target, Variant
@@ -51,12 +53,20 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation
     macros |= {"INVARIANT": tiling.segments > 0, "BLOCK_SEGMENTS": tiling.segments // tiling.splits}
     macros |= {"BLOCKS_PER_SM": tiling.blocks_by_registers}
     if target.hopper:
-        return _typed("gemm/hopper.cu", dtype, **macros)
+        return _typed("gemm/hopper.cu", dtype, ADDENDS=0, **macros)
     return _typed(
         "gemm/portable.cu",
         dtype,
+        ADDENDS=1,
         STAGES=tiling.stages,
         BAND_WARPS=tiling.band_warps,
         BAND_STRIPS=tiling.band_strips,
         **macros,
     )
+
+
+@cache
+def with_addend(variant: Variant) -> Variant:
+    """The variant of Hopper's GEMM that also takes an addend. Any other variant is returned as it is."""
+    macros = dict(variant.macros)
+    return Variant.of(variant.source, **macros | {"ADDENDS": 1}) if "ADDENDS" in macros else variant
