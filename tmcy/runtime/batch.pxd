@@ -41,17 +41,24 @@ cdef class PersistentBatch:
             logprobs_at=step.logprob_entries, table=0, first_item=0, items=0,
         )
         step.tokens += count
+        step.samples += samples
         step.longest_hit = max(step.longest_hit, sequence.matched)
-        step.has_eager_rows |= position < sequence.eager_until
-        step.has_adapters |= sequence.salt.adapter != 0
-        step.has_outputs |= max(position, sequence.outputs_from) < min(position + count, sequence.outputs_until)
-        if samples:
-            step.samples += samples
-            step.logprob_entries += samples * sequence.logprobs
-            step.processed |= sequence.processed
-            step.guided |= sequence.guided
+        if not sequence.plain:
+            note_extras(step, sequence, row)
         sequence.computed += count
         sequence.pending += samples
         sequence.rows_in_flight += 1
         sequence.last_step = self.steps_submitted
         return 0
+
+
+cdef inline void note_extras(ScheduledStep* step, const Sequence* sequence, const Row* row) noexcept nogil:
+    """Add to a step what a row wants beyond its tokens."""
+    cdef int end = row.position + row.count
+    step.has_eager_rows |= row.position < sequence.eager_until
+    step.has_adapters |= sequence.salt.adapter != 0
+    step.has_outputs |= max(row.position, sequence.outputs_from) < min(end, sequence.outputs_until)
+    if row.samples:
+        step.logprob_entries += row.samples * sequence.logprobs
+        step.processed |= sequence.processed
+        step.guided |= sequence.guided

@@ -51,6 +51,10 @@ cdef class PersistentBatch:
         sequence.eager_until = spec.eager_until
         sequence.outputs_from, sequence.outputs_until = spec.output_ranges.bounds or NEVER
         sequence.salt.id, sequence.salt.variant, sequence.salt.adapter = salt.id, salt.variant, salt.adapter
+        sequence.plain = not (
+            sequence.logprobs or sequence.processed or sequence.guided or sequence.salt.adapter
+            or sequence.eager_until or sequence.outputs_until
+        )
         sequence.transient, sequence.left_blocks = salt.transient, salt.resumed
         sequence.pending = sequence.computed = sequence.ending = 0
         sequence.drafts, sequence.due = 0, -1

@@ -87,6 +87,7 @@ cdef struct Sequence:
     int64_t last_step  # the slot is in use until this step has been read
     int ending  # an Ending; 0 while it runs
 
+    bint plain  # it wants only its tokens: no logprobs, rules, grammar, adapter, eager rows or outputs
     int logprobs  # entries for each sampled token
     bint processed
     bint guided

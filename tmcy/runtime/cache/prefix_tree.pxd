@@ -28,6 +28,7 @@ cdef class PrefixTree:
     cdef vector[int32_t] places  # by block: its index in `blocks`, or NONE
 
     cdef int find(self, Salt salt, int parent, const int32_t* keys) noexcept nogil
+    cdef int find_in(self, unsigned bucket, Salt salt, int parent, const int32_t* keys) noexcept nogil
     cdef int descend(self, Salt salt, int parent, const int32_t* keys) except -1 nogil
     cdef void hold(self, int node) noexcept nogil
     cdef void release(self, int node) noexcept nogil

@@ -28,7 +28,10 @@ cdef class PrefixTree:
 
     cdef int find(self, Salt salt, int parent, const int32_t* keys) noexcept nogil:
         """The child of `parent` that has one block's `keys`, or NONE. A first block's parent is NONE."""
-        cdef int index = self.buckets[self.bucket_of(salt, parent, keys)]
+        return self.find_in(self.bucket_of(salt, parent, keys), salt, parent, keys)
+
+    cdef int find_in(self, unsigned bucket, Salt salt, int parent, const int32_t* keys) noexcept nogil:
+        cdef int index = self.buckets[bucket]
         cdef TreeNode* node
         while index != NONE:
             node = &self.nodes[index]
@@ -40,7 +43,8 @@ cdef class PrefixTree:
 
     cdef int descend(self, Salt salt, int parent, const int32_t* keys) except -1 nogil:
         """Move a sequence's reference from `parent` to that child, which is made if need be, and return it."""
-        cdef int index = self.find(salt, parent, keys)
+        cdef unsigned bucket = self.bucket_of(salt, parent, keys)
+        cdef int index = self.find_in(bucket, salt, parent, keys)
         if index != NONE:
             self.hold(index)
             self.release(parent)
@@ -55,9 +59,8 @@ cdef class PrefixTree:
         cdef TreeNode* node = &self.nodes[index]
         memcpy(node.keys, keys, sizeof(node.keys))
         node.salt, node.parent, node.references = salt, parent, 1  # the reference to the parent is now the child's
-        node.bucket = self.bucket_of(salt, parent, keys)
-        node.next = self.buckets[node.bucket]
-        self.buckets[node.bucket] = index
+        node.bucket, node.next = bucket, self.buckets[bucket]
+        self.buckets[bucket] = index
         return index
 
     cdef void hold(self, int node) noexcept nogil:
