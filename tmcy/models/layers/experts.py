@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from tmcy.backend.model_ops import Epilogue, ExpertWeights, Linear, Norm, Normed, Operand, Routing, Store
 from tmcy.backend.rounding import round_up
-from tmcy.checkpoint.formats import Mxfp4
 from tmcy.checkpoint.tensors import Part, Share
 from tmcy.models.layers.dense import Dense, DenseBlock
 from tmcy.models.layers.norm import RMSNorm
 from tmcy.models.step import Scratch, Step
 from tmcy.models.weights.builder import WeightBuilder
-from tmcy.models.weights.stacks import Stack
+from tmcy.models.weights.stacks import stacks_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Experts:
     Attributes:
         expert: the shape and the names of one expert. Expert i is the module `expert.module`.i. Files and updates
             may instead stack all experts in the tensors gate_up_proj and down_proj of `expert.module`.
-        interleaved: stacked gates and ups alternate, and stacked 16-bit matrices are [inputs, outputs].
+        interleaved: stacked gates and ups alternate, and stacks are [experts, inputs, outputs], but for MXFP4's.
         router_norm: the router reads this norm of the residual stream, and not the experts' input.
         selection_bias: the tensor that is added to the router's scores when it chooses, if there is one.
         expert_scales: the tensor that multiplies each expert's weight, if there is one.
@@ -72,18 +71,15 @@ class Experts:
         )
 
     def _declare_stacks(self, weights: WeightBuilder, parent: str, modules: list[str]) -> None:
-        suffixes = {"": "weight"} | ({"_bias": "bias"} if self.expert.bias else {})
-        if isinstance(weights.encoding(f"{modules[0]}.{self.expert.down}"), Mxfp4):
-            suffixes |= {"_blocks": "blocks", "_scales": "scales"}
-        stacks = (
-            ("gate_up_proj", self.expert.gate_up, weights.hidden.size),
-            ("down_proj", (self.expert.down,), self.expert.width),
-        )
-        for stack, projections, inputs in stacks:
-            for suffix, tensor in suffixes.items():
-                names = [[f"{module}.{projection}.{tensor}" for projection in projections] for module in modules]
-                order = (self.interleaved, inputs) if tensor == "weight" else (False, 0)
-                weights.stacks[f"{parent}.{stack}{suffix}"] = Stack(names, self.interleaved, *order)
+        expert, hidden = self.expert, weights.hidden.size
+        for name, projections, matrix in (
+            ("gate_up_proj", expert.gate_up, (expert.width, hidden)),
+            ("down_proj", (expert.down,), (hidden, expert.width)),
+        ):
+            experts = [[f"{module}.{projection}" for projection in projections] for module in modules]
+            encoding = weights.encoding(experts[0][0])
+            stacks = stacks_of(experts, matrix, encoding, bias=expert.bias, interleaved=self.interleaved)
+            weights.stacks |= {f"{parent}.{name}{suffix}": stack for suffix, stack in stacks.items()}
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ Stored = dict[str, tuple[Array, StoredTensor]]
 _UNUSED = (
     *(".inv_freq", ".weight_shape", ".input_scale", ".input_global_scale", ".input_scale_ub", ".input_zero_point"),
     *(".activation_scale", ".output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *("_proj_input_scale", "_proj_activation_scale"),  # those of stacked experts
 )
 """These change no weight. Activations and the KV cache are scaled as they come, not by calibration."""
 
