@@ -17,9 +17,9 @@ from transformers import AutoConfig
 from tests.support.against_transformers import assert_matches, load_model
 from tests.support.checkpoints import save_tensors
 from tests.support.families import CONFIGS, Saved, quantize, write_family
-from tests.support.oracle import random_ids, to_numpy
+from tests.support.oracle import random_ids
 from tests.support.quantized import awq, block_fp8, compressed, gptq
-from tests.support.serving import generate, open_engine
+from tests.support.serving import generate, logits_of, open_engine
 from tmcy.checkpoint import CheckpointError
 from tmcy.models.config import read_config
 from tmcy.models.decoder import Decoder
@@ -51,10 +51,6 @@ SCHEMES = {
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda name, **options: write_family(tmp_path_factory.mktemp("family"), name, **options))
-
-
-def logits_of(engine, prompt, **options):
-    return to_numpy(generate(engine, prompt, 1, output_logits="all", **options).tensors["logits"])
 
 
 def test_a_skipped_module_is_found_under_any_spelling_of_the_decoder(saved, tmp_path):

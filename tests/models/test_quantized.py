@@ -22,7 +22,7 @@ from tests.support.quantized import (
     round_to_fp8,
     round_to_int4,
 )
-from tests.support.serving import SMALL, array_module, generate, generate_all, open_engine, submit
+from tests.support.serving import SMALL, array_module, generate, generate_all, logits_of, open_engine, submit
 from tmcy import Status, TurboMind
 from tmcy.backend.attention import AttentionShape
 from tmcy.backend.select import open_device
@@ -78,10 +78,6 @@ def rounded(model, quantization, block=(128, 128)):
         return round_to_int4(matrix, 128)[-1] if quantization == "int4" else round_to_fp8(matrix, block)[-1]
 
     return replace(model, tensors={n: values(t) if "_proj.weight" in n else t for n, t in model.tensors.items()})
-
-
-def logits_of(engine, prompt):
-    return to_numpy(generate(engine, prompt, 1, output_logits="all").tensors["logits"])
 
 
 def assert_runs(engine, oracle, device):

@@ -15,9 +15,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from tests.support.against_transformers import assert_matches
 from tests.support.checkpoints import save_tensors
 from tests.support.families import CONFIGS, Saved, write_family
-from tests.support.oracle import random_ids, to_numpy
+from tests.support.oracle import random_ids
 from tests.support.quantized import block_fp8, encode, modelopt
-from tests.support.serving import array_module, generate, open_engine
+from tests.support.serving import array_module, logits_of, open_engine
 from tmcy.checkpoint import CheckpointError
 
 QWEN = "qwen3-vl, experts"
@@ -97,14 +97,12 @@ def write(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_stacks_load_from_files_and_from_an_update(write, device, case):
-    (model, tensors, plain), xp, rows = write(*CASES[case]), array_module(device), []
+    (model, tensors, plain), xp = write(*CASES[case]), array_module(device)
     bucket = {name: xp.asarray(t.view(np.uint8) if t.dtype == float8_e4m3fn else t) for name, t in tensors.items()}
     with open_engine(model, device) as loaded, open_engine(model, device, empty_init=True) as updated:
         assert_matches(loaded, plain, random_ids(40), 2, device)
         updated.update_weights(bucket)
-        for engine in loaded, updated:
-            rows.append(to_numpy(generate(engine, random_ids(30, 1), 1, output_logits="all").tensors["logits"]))
-    np.testing.assert_array_equal(*rows)
+        np.testing.assert_array_equal(logits_of(loaded, random_ids(30, 1)), logits_of(updated, random_ids(30, 1)))
 
 
 @pytest.mark.parametrize("case", ["fp8 block, transposed", "modelopt nvfp4"])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.support.oracle import Checkpoint
+from tests.support.oracle import Checkpoint, to_numpy
 from tmcy import GenerationConfig, Status, TurboMind
 
 SMALL = {"max_batch_size": 32, "max_prefill_token_num": 256, "cache_max_entry_count": 96}
@@ -32,6 +32,10 @@ def finished(output: Any) -> Any:
 
 def generate(engine: TurboMind, prompt: Any, max_new_tokens: int | None = 8, **options: Any) -> Any:
     return finished(submit(engine, prompt, max_new_tokens, **options))
+
+
+def logits_of(engine, prompt, **options):
+    return to_numpy(generate(engine, prompt, 1, output_logits="all", **options).tensors["logits"])
 
 
 def generate_all(engine: TurboMind, requests: Sequence[tuple[list[int], dict[str, Any]]]) -> list[Any]:
