@@ -205,6 +205,33 @@ def test_cached_and_small_grammars_do_not_wait_for_a_large_one(tiny_chat, monkey
     assert all("closed" in str(future.exception()) for future in large)
 
 
+@pytest.mark.parametrize("ending", ["", "compiler.close()"])
+def test_a_process_exits_only_once_llguidance_has_returned(tiny_chat, ending):
+    """A call that returns during the interpreter's shutdown is a segmentation fault."""
+    script = f"""if True:
+        import threading, time, weakref
+        weakref.finalize(weakref, int)  # as another library may have done
+        from tmcy.text.grammar import GrammarCompiler, compiler as module, threads
+        threads._FINISH_SECONDS, begun, compile_grammar = 120, threading.Event(), module.compile_grammar
+
+        def slowly(*arguments):
+            begun.set()
+            time.sleep(0.5)
+            matcher = compile_grammar(*arguments)
+            print("returned", flush=True)
+            return matcher
+
+        module.compile_grammar = slowly
+        compiler = GrammarCompiler({str(tiny_chat.path)!r}, {VOCAB}, [{EOS}])
+        waiting = [compiler.submit(dict(type="regex", regex=f"a{{count}}")) for count in range(100)]
+        begun.wait()
+        {ending}
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert 0 < result.stdout.count("returned") < 100  # and those that had not begun are dropped
+
+
 class Held:
     """Makes the masks of one grammar wait until they are released."""
 

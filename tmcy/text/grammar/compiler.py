@@ -124,11 +124,11 @@ class GrammarCompiler:
         """Ends the threads and processes. Grammars that are not yet compiled fail."""
         with self._load_lock:
             self._closed = True
+        if self._loaded is not None:
+            self._loaded.sandbox.close()  # first, so that the grammars that wait fail at once
+            self._loaded.filler.close()
         self._small.close()
         self._large.close()
-        if self._loaded is not None:
-            self._loaded.sandbox.close()
-            self._loaded.filler.close()
 
     def _check(self, masks: np.ndarray) -> None:
         words = ceil_div(self._vocab_size, 32)

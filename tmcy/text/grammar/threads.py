@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,11 +16,13 @@ from tmcy.text.grammar import trial
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
+_FINISH_SECONDS = 2
 _stack_size_lock = threading.Lock()
+_pools: weakref.WeakSet[DaemonPool] = weakref.WeakSet()
 
 
 class DaemonPool:
-    """Unlike ThreadPoolExecutor's, its threads never delay the interpreter's exit, and end when they are idle.
+    """Unlike ThreadPoolExecutor's, its threads delay the interpreter's exit only briefly, and end when they are idle.
 
     Their stacks are several times the trial's, so a grammar that has passed there cannot overflow them.
     """
@@ -26,9 +30,11 @@ class DaemonPool:
     def __init__(self, name: str, max_threads: float = math.inf) -> None:
         self._name, self._max_threads = name, max_threads
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._changed = threading.Condition()
+        lock = threading.RLock()
+        self._changed, self._finished = threading.Condition(lock), threading.Condition(lock)
         self._threads = self._running = 0
         self._closed = False
+        _pools.add(self)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -44,6 +50,15 @@ class DaemonPool:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        self.finish()
+
+    def finish(self) -> None:
+        """Waits a short while for the jobs to end, as must be done before the interpreter exits.
+
+        Python ends a thread that wants the GIL back after that by unwinding it, which crashes inside llguidance.
+        """
+        with self._finished:
+            self._finished.wait_for(lambda: not self._jobs and not self._running, _FINISH_SECONDS)
 
     def _start_thread(self) -> None:
         with _stack_size_lock:
@@ -73,8 +88,19 @@ class DaemonPool:
             error = caught
         with self._changed:  # before the caller hears, so that its next job finds this thread free
             self._running -= 1
+            self._finished.notify_all()
         if error is None:
             future.set_result(result)
         else:
             future.set_exception(error)
         return True
+
+
+def _finish_pools() -> None:
+    for pool in list(_pools):
+        pool.finish()
+
+
+# At exit the newest finalizers run first, so this follows each sandbox's, which makes the waiting grammars fail.
+weakref.finalize(_pools, _finish_pools)
+os.register_at_fork(after_in_child=_pools.clear)  # a child has none of the threads
