@@ -31,6 +31,15 @@ INLINE void load_matrices_transposed(u32 (&m)[4], u32 address) {
                  : "memory");
 }
 
+#if HOPPER
+// The reverse of that.
+INLINE void store_matrices_transposed(u32 address, const u32 (&m)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+#endif
+
 // Transposes an 8 × 8 matrix of which a lane holds the pair at (g, 2t).
 INLINE u32 transposed(u32 pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -86,6 +86,15 @@ INLINE void prefetch_box(const TmaDescriptor& map, int i, int j, int k) {
                  : "memory");
 }
 
+// Copies a slab of gates and ups that alternate in groups of eight rows, from that group on. See `paired_map`.
+INLINE void copy_paired_box(u32 target, const TmaDescriptor& map, int slab, int group, Barrier& full, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %3, %4}], [%5], %6;" ::"r"(target),
+        "l"(&map), "r"(slab * SLAB_ROW_BYTES / 8), "r"(0), "r"(group), "r"(shared_address(&full)), "l"(policy)
+        : "memory");
+}
+
 // One read from L2 delivers the box at (0, row, 0, slab) to every block of the cluster whose bit is set in `blocks`.
 INLINE void broadcast_box(u32 target, const TmaDescriptor& map, int row, int slab, Barrier& full, u16 blocks) {
     asm volatile(

@@ -36,8 +36,8 @@ struct RowTile {
     }
 };
 
-// An INVARIANT product may have many tokens. Blocks start in the order of their `cell` in the grid of tiles, rows
-// first. This gives those that run together a patch of it, and not a line, so that they share W through L2.
+// For products with many tokens. Tiles start in the order of their `cell` in the grid of tiles, rows first. This gives
+// those that run together a patch of it, and not a line, so that they share W through L2.
 INLINE uint2 in_patches(uint2 cell, uint2 grid, bool experts) {
     constexpr u32 BAND = 2048 / BLOCK_M;  // tiles of tokens
     if (BLOCK_M < 64 || experts || grid.y == 1) return cell;

@@ -19,6 +19,7 @@ from tmcy.backend.gpu.invariant import tiling as invariant
 from tmcy.backend.gpu.invariant.attention_tiling import invariant_tiling
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.latent_tiling import latent_tiling
+from tmcy.backend.gpu.persistent_tiling import PersistentTiling
 from tmcy.backend.gpu.portable_tiling import PORTABLE_BLOCK_MS, Card, portable_tiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, hopper_tiling
 from tmcy.backend.latent_attention import LatentShape
@@ -80,6 +81,9 @@ def every_variant(target):
         problem = GemmProblem(m, 5760, 2880, KernelFormat(4, 32 if m == 8 else 16, floats=True))
         tiling = hopper_tiling(problem, 132) if target.hopper else portable_tiling(problem, A100)
         found.append(variants.gemm(target, dtype, tiling, activation))
+    if target.hopper:
+        persistent = [(BF16, PersistentTiling(256, Activation.SILU, 66)), (FP16, PersistentTiling(160, None, 66))]
+        found += [variants.persistent_gemm(*each) for each in persistent]
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]
 

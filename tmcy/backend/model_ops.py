@@ -176,12 +176,13 @@ Addend = Any
 
 
 class MatrixShape(NamedTuple):
-    """A dense projection. `activation` matters only if its epilogue is a `Gate`."""
+    """A dense projection. It has an `activation` if its epilogue is a `Gate`."""
 
     outputs: int
     inputs: int
     format: WeightFormat | None = None
-    activation: Activation = Activation.SILU
+    activation: Activation | None = None
+    gives_logits: bool = False
 
 
 class MixtureShape(NamedTuple):

@@ -12,11 +12,12 @@ from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.compiler import Variant
 from tmcy.backend.gpu.kernel_format import STRIP, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
+from tmcy.backend.gpu.persistent_tiling import PersistentTiling, persistent_tiling
 from tmcy.backend.gpu.portable_tiling import MAX_TILE_SUMS, PORTABLE_BLOCK_MS, SPLIT_BLOCKS, Card, portable_tiling
 from tmcy.backend.gpu.quantized import format_of, scale_fields
 from tmcy.backend.gpu.slabs import SLAB_ROW_BYTES
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering, hopper_block_ms, hopper_tiling
-from tmcy.backend.gpu.tma import run_map, tile_map, token_map
+from tmcy.backend.gpu.tma import paired_map, run_map, tile_map, token_map
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import Activation, Linear, Norm
@@ -111,6 +112,10 @@ class Gemm:
             return hopper_tiling(problem, self._card.multiprocessors)
         return portable_tiling(problem, self._card)
 
+    def persistent_tiling(self, tokens: int, rows: int, activation: Activation | None) -> PersistentTiling | None:
+        """None unless the persistent kernel is the best for this gating, or without an activation, these logits."""
+        return persistent_tiling(tokens, rows, activation, self._card.multiprocessors) if self._hopper else None
+
     def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
         tiling = self.tiling(problem)
         variant = self._variants.get((tiling, activation))
@@ -145,30 +150,10 @@ class Gemm:
         kernel = self._launcher.kernel(variants.with_addend(variant) if addend else variant, "gemm")
         row_tiles = ceil_div(height, tiling.block_n)
         token_tiles = len(queues.tiles) if queues else ceil_div(len(x), tiling.block_m)
-        split_norm = ends or begins
         if begins:
             begins.count = ceil_div(height, self.square_width(tiling))
-        fields: dict[str, Any] = scale_fields(weight) | {
-            "token_tiles": queues and queues.tiles,
-            "out": out,
-            "bias": linear.bias,
-            "addend": addend and addend.values,
-            "squares": ends and ends.squares,
-            "next_gamma": begins and begins.norm.weight,
-            "next_input": begins and begins.scaled,
-            "next_squares": begins and begins.squares,
-            "mode": mode,
-            "tokens": len(x),
-            "outputs": height // halves,
-            "depth": depth,
-            "out_stride": out.shape[1],
-            "addend_stride": addend.values.shape[1] if addend else 0,
-            "square_count": ends.count if ends else 0,
-            "square_stride": split_norm.squares.shape[1] if split_norm else 0,
-            "next_eps": begins.norm.eps if begins else 0.0,
-            "next_offset": begins.norm.offset if begins else 0.0,
-            "branch_scale": scale,
-        }
+        fields: dict[str, Any] = scale_fields(weight) | {"token_tiles": queues and queues.tiles}
+        fields |= _epilogue_fields(mode, x, linear.bias, out, height // halves, scale, addend, ends, begins)
         matrix = weight.arrays[0] if isinstance(weight, Quantized) else weight
         if not self._hopper:
             fields |= {"weights": matrix, "inputs": x, "split_sums": self._split_sums, "arrivals": self._arrivals}
@@ -192,6 +177,71 @@ class Gemm:
             await_tiles=bool(queues and queues.fresh),
             **fields,
         )
+
+    def run_persistent(
+        self,
+        tiling: PersistentTiling,
+        x: Array,
+        linear: Linear,
+        out: Array,
+        *,
+        ends: SplitNorm | None,
+        fresh_weights: bool,
+    ) -> None:
+        """A gating if the tiling has an activation, and otherwise logits. The weights have 16 bits.
+
+        The kernel fetches them while the one before it runs, unless that one writes them: `fresh_weights`.
+        """
+        weight: Array = linear.weight
+        if tiling.activation is None:
+            mode, outputs = Mode.STORE_FLOAT, len(weight)
+            weights = tile_map(weight, rows=tiling.block_n, slabs=1, parts=1, box_parts=1)
+        else:
+            mode, outputs, weights = Mode.GATE, len(weight) // 2, paired_map(weight, rows=tiling.block_n)
+        self._launcher.kernel(variants.persistent_gemm(self._dtype, tiling), "gemm")(
+            (2, tiling.clusters),
+            tiling.threads,
+            shared_bytes=tiling.shared_bytes,
+            cluster=2,
+            overlap=not fresh_weights,
+            weights=weights,
+            inputs=token_map(x, rows=tiling.block_m, slabs=1),
+            **_epilogue_fields(mode, x, linear.bias, out, outputs, ends=ends),
+        )
+
+
+def _epilogue_fields(
+    mode: Mode,
+    x: Array,
+    bias: Array | None,
+    out: Array,
+    outputs: int,
+    scale: float = 1.0,
+    addend: PendingAddend | None = None,
+    ends: SplitNorm | None = None,
+    begins: SplitNorm | None = None,
+) -> dict[str, Any]:
+    split_norm = ends or begins
+    return {
+        "out": out,
+        "bias": bias,
+        "addend": addend and addend.values,
+        "squares": ends and ends.squares,
+        "next_gamma": begins and begins.norm.weight,
+        "next_input": begins and begins.scaled,
+        "next_squares": begins and begins.squares,
+        "mode": mode,
+        "tokens": len(x),
+        "outputs": outputs,
+        "depth": x.shape[1],
+        "out_stride": out.shape[1],
+        "addend_stride": addend.values.shape[1] if addend else 0,
+        "square_count": ends.count if ends else 0,
+        "square_stride": split_norm.squares.shape[1] if split_norm else 0,
+        "next_eps": begins.norm.eps if begins else 0.0,
+        "next_offset": begins.norm.offset if begins else 0.0,
+        "branch_scale": scale,
+    }
 
 
 def _weight_map(matrix: Array, tiling: Tiling, parts: int, halves: int) -> bytes:

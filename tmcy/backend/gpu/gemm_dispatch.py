@@ -1,4 +1,4 @@
-"""Gives each dense product to our GEMM or to cuBLASLt, and fuses what that choice allows."""
+"""Gives each dense product to one of our GEMMs or to cuBLASLt, and fuses what that choice allows."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from tmcy.backend.gpu.gemm import Gemm, Mode, SplitNorm
 from tmcy.backend.gpu.kernel_format import UNIT, KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.lora import LoraAddend
+from tmcy.backend.gpu.persistent_tiling import PersistentTiling
 from tmcy.backend.gpu.rowwise import Fp8Rows, Rowwise
 from tmcy.backend.gpu.tiling import GemmProblem
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
 from tmcy.backend.model_ops import (
+    Activation,
     AddResidual,
     Epilogue,
     Gate,
     Gated,
     GemmShapes,
     Linear,
+    MatrixShape,
     Normed,
     NormedSum,
     Operand,
@@ -67,22 +70,36 @@ class GemmDispatch:
     def variants(self) -> set[Variant]:
         """The kernels that this model's dense products can need."""
         found = {self.rowwise.variant}
-        for outputs, inputs, weight_format, activation in self._shapes.matrices:
-            format = KernelFormat.of(weight_format)
+        for matrix in self._shapes.matrices:
+            format, activation = KernelFormat.of(matrix.format), matrix.activation or Activation.SILU
             counts = range(8, min(self._max_tokens, self._limits.of(format)) + 8, 8)
-            found |= {self.gemm.plan(GemmProblem(m, outputs, inputs, format), activation).variant for m in counts}
-            if weight_format:
+            found |= {self.gemm.plan(GemmProblem(m, *matrix[:2], format), activation).variant for m in counts}
+            if matrix.format:
                 found.add(variants.packing(self._dtype, format))
+            tilings = (self._persistent_tiling(m, matrix) for m in range(32, self._max_tokens + 32, 32))
+            found |= {variants.persistent_gemm(self._dtype, tiling) for tiling in tilings if tiling}
         return found
+
+    def _takes_fp8_cores(self, tokens: int, matrix: MatrixShape) -> bool:
+        suits = isinstance(matrix.format, Fp8) and matrix.inputs % UNIT == 0
+        return self._fp8_cores and suits and tokens > self._limits.fp8_cores
+
+    def _persistent_tiling(self, tokens: int, matrix: MatrixShape) -> PersistentTiling | None:
+        """That kernel takes quantised weights only where they would be expanded for cuBLASLt."""
+        stays_packed = matrix.format and tokens <= self._limits.of(KernelFormat.of(matrix.format))
+        if stays_packed or self._takes_fp8_cores(tokens, matrix):
+            return None
+        if matrix.activation is None and not matrix.gives_logits:
+            return None
+        return self.gemm.persistent_tiling(tokens, matrix.outputs, matrix.activation)
 
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None = None) -> Operand:
         rows = x.array if isinstance(x, (Normed, Gated)) else x
         tokens, format = len(rows), quantized.format_of(linear.weight)
-        fp8_cores = self._fp8_cores and tokens > self._limits.fp8_cores and isinstance(format, Fp8)
-        out = epilogue.memory if isinstance(epilogue, Gate) else epilogue[0]
-        fp8_cores = (
-            fp8_cores and linear.weight.shape[1] % UNIT == 0 and (linear.bias is None or out.dtype == self._dtype)
-        )
+        out, activation = (epilogue.memory, epilogue.activation) if isinstance(epilogue, Gate) else (epilogue[0], None)
+        outputs, inputs = linear.weight.shape
+        matrix = MatrixShape(outputs, inputs, format, activation, gives_logits=out.dtype == np.float32)
+        fp8_cores = self._takes_fp8_cores(tokens, matrix) and (linear.bias is None or out.dtype == self._dtype)
         own_gemm = not fp8_cores and tokens <= self._limits.of(KernelFormat.of(format))
         self._check(x, rows, linear.weight, out)
         if isinstance(epilogue, AddResidual):
@@ -95,13 +112,15 @@ class GemmDispatch:
                 and (epilogue.scale != 1 or addend)
             ):
                 return self.add_residual(self.project(x, linear, Store(self.normed[:tokens]), addend), epilogue)
+        if not addend and (tiling := self._persistent_tiling(tokens, matrix)):
+            return self._on_persistent_gemm(x, linear, out if activation is None else _gated_rows(out), tiling)
         if own_gemm:
             return self._on_own_gemm(x, linear, epilogue, addend)
 
         add = isinstance(epilogue, AddResidual)
         if addend:  # it goes there first, and the product is added to it
             x, add = self._evaluate(x), True
-            addend.write(x, linear.weight.shape[0], out=out)
+            addend.write(x, outputs, out=out)
         (self._on_fp8_cores if fp8_cores else self._on_plain_weights)(x, linear, out, add)
         if isinstance(epilogue, Gate):
             return Gated(out, epilogue.activation)
@@ -128,7 +147,7 @@ class GemmDispatch:
             raise ValueError(f"cannot multiply {rows.shape} by {weight.shape} transposed into {out.shape}")
 
     def _on_own_gemm(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None) -> Operand:
-        ends = x.partial if isinstance(x, Normed) and isinstance(x.partial, SplitNorm) else None
+        ends = _split_norm(x)
         inputs = ends.scaled if ends else self._evaluate(x)
         rows = self._arrange(inputs, linear)
         added = addend.write(inputs, linear.weight.shape[0], ends=ends) if addend else None
@@ -137,13 +156,20 @@ class GemmDispatch:
             self.gemm(mode, rows, linear, epilogue.out, addend=added, ends=ends)
             return epilogue.out
         if isinstance(epilogue, Gate):
-            out = epilogue.memory.reshape(2 * len(rows), -1)[: len(rows)]
+            out = _gated_rows(epilogue.memory)
             self.gemm(Mode.GATE, rows, linear, out, activation=epilogue.activation, addend=added, ends=ends)
             return out
         stream, norm = epilogue.stream, epilogue.norm
         begins = SplitNorm(norm, self.normed[: len(rows)], self._squares) if norm and norm.weight is not None else None
         self.gemm(Mode.ADD, rows, linear, stream, addend=added, begins=begins, scale=epilogue.scale)
         return Normed(stream, norm, begins) if norm else stream
+
+    def _on_persistent_gemm(self, x: Operand, linear: Linear, out: Array, tiling: PersistentTiling) -> Array:
+        ends = _split_norm(x) if len(out) <= tiling.block_m else None  # the kernel finds one tile's scales
+        rows = self._arrange(ends.scaled if ends else self._evaluate(x), linear)
+        plain = self._in_16_bits(linear)
+        self.gemm.run_persistent(tiling, rows, plain, out, ends=ends, fresh_weights=plain is not linear)
+        return out
 
     def _on_fp8_cores(self, x: Operand, linear: Linear, out: Array, add: bool) -> None:
         """cuBLASLt takes FP8 tokens four at a time. The few left over stay in 16 bits."""
@@ -156,11 +182,14 @@ class GemmDispatch:
             self.gemm(mode, rows[count:], linear, out[count:])
 
     def _on_plain_weights(self, x: Operand, linear: Linear, out: Array, add: bool) -> None:
-        rows, weight = self._arrange(self._evaluate(x), linear), linear.weight
-        if isinstance(weight, Quantized):
-            linear = Linear(_shaped(self._expanded, *weight.shape), linear.bias)
-            quantized.expand(self._launcher, weight, linear.weight)
-        self._cublas(rows, linear, out, add=add)
+        self._cublas(self._arrange(self._evaluate(x), linear), self._in_16_bits(linear), out, add=add)
+
+    def _in_16_bits(self, linear: Linear) -> Linear:
+        """Quantised weights are expanded to scratch memory."""
+        if not isinstance(linear.weight, Quantized):
+            return linear
+        quantized.expand(self._launcher, linear.weight, weight := _shaped(self._expanded, *linear.weight.shape))
+        return Linear(weight, linear.bias)
 
     def _evaluate(self, x: Operand, fp8: Fp8Rows | None = None) -> Array:
         """The operand as an array. With `fp8`, its first rows go there instead."""
@@ -183,6 +212,15 @@ class GemmDispatch:
             return x
         self.rowwise.arrange(x, order, arranged := _shaped(self._arranged, *x.shape))
         return arranged
+
+
+def _split_norm(x: Operand) -> SplitNorm | None:
+    return x.partial if isinstance(x, Normed) and isinstance(x.partial, SplitNorm) else None
+
+
+def _gated_rows(memory: Array) -> Array:
+    """Where a finished gating lies in a `Gate`'s memory."""
+    return memory.reshape(2 * len(memory), -1)[: len(memory)]
 
 
 def _shaped(scratch: Array, rows: int, width: int) -> Array:

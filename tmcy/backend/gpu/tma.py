@@ -24,6 +24,13 @@ def run_map(matrix: Array, *, rows: int, slabs: int, parts: int, box_parts: int)
     return _encode(matrix.data.ptr, len(matrix) // parts, _row_bytes(matrix), rows, slabs, parts, box_parts, False)
 
 
+def paired_map(matrix: Array, *, rows: int) -> bytes:
+    """Swizzled tiles of one slab, where eight gates precede their ups: (place in the row, row, part, eight rows)."""
+    row_bytes, outputs = _row_bytes(matrix), len(matrix) // 2
+    shape, strides = [row_bytes // 8, 8, 2, outputs // 8], [row_bytes, outputs * row_bytes, 8 * row_bytes]
+    return encode_tensor_map(matrix.data.ptr, shape, strides, [SLAB_ROW_BYTES // 8, 8, 2, rows // 16], True)
+
+
 def token_map(x: Array, *, rows: int, slabs: int) -> bytes:
     """Swizzled tiles of activations, for kernels that ignore the rows after the last token.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tmcy.backend.gpu.compiler import Target, Variant
 from tmcy.backend.gpu.kernel_format import KernelFormat
+from tmcy.backend.gpu.persistent_tiling import PersistentTiling
 from tmcy.backend.gpu.tiling import Tiling
 from tmcy.backend.model_ops import Activation, Routing
 
@@ -63,6 +64,11 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation
         BAND_STRIPS=tiling.band_strips,
         **macros,
     )
+
+
+def persistent_gemm(dtype: np.dtype, tiling: PersistentTiling) -> Variant:
+    gating = {"GATING": tiling.activation is not None, "ACTIVATION": tiling.activation or 0}
+    return _typed("gemm/persistent.cu", dtype, BLOCK_M=tiling.block_m, STAGES=tiling.stages, **gating)
 
 
 @cache

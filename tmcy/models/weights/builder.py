@@ -133,7 +133,7 @@ class WeightBuilder:
         summed: bool = False,
         quantize: bool = True,
         adaptable: bool = True,
-        activation: Activation = Activation.SILU,
+        activation: Activation | None = None,
     ) -> Linear:
         """A projection whose matrix stacks the rows of `parts`.
 
@@ -151,7 +151,7 @@ class WeightBuilder:
 
     def head(self, part: Part, tied: Array | None) -> Linear:
         """A projection outside the layers, with its own matrix or a table's. It is never quantised."""
-        self._matrices.add(MatrixShape(part.rows.size, part.columns.size))
+        self._matrices.add(MatrixShape(part.rows.size, part.columns.size, gives_logits=True))
         return Linear(tied if f"{part.module}.weight" in self.aliases else self._plain([_weight(part)]))
 
     def experts(

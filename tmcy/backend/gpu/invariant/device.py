@@ -12,7 +12,7 @@ from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, coveri
 from tmcy.backend.interface import Arena
 from tmcy.backend.invariance import InvariantDevice, covered
 from tmcy.backend.latent_attention import LatentShape
-from tmcy.backend.model_ops import GemmShapes
+from tmcy.backend.model_ops import Activation, GemmShapes
 
 TOKEN_COUNTS = (*HOPPER_BLOCK_MS, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)  # that tilings are chosen for
 
@@ -26,6 +26,9 @@ class InvariantGemm(Gemm):
     def tiling(self, problem: GemmProblem) -> Tiling:
         problem = problem._replace(m=covering(TOKEN_COUNTS, problem.m))
         return (hopper_tiling if self._hopper else portable_tiling)(problem, self._launcher.multiprocessors)
+
+    def persistent_tiling(self, tokens: int, rows: int, activation: Activation | None) -> None:
+        """That kernel has no segments."""
 
     def square_width(self, tiling: Tiling) -> int:
         return 64 if self._hopper else 32
