@@ -2,7 +2,7 @@
 // at a time.
 #include "common/activations.cuh"
 #include "common/layouts.cuh"
-#include "common/rows.cuh"
+#include "common/residual.cuh"
 
 struct EmbedArgs {
     const Token* tokens;
@@ -80,66 +80,67 @@ extern "C" __global__ void __maxnreg__(32) normalize(const __grid_constant__ Nor
     norm.apply({row, width}, [&](int column, const float (&y)[8]) { args.sink.write(blockIdx.x, column, y); });
 }
 
+struct NarrowProductArgs {
+    const Half* x;
+    const Half* weights;  // [outputs][width]
+    const Half* bias;     // or null
+    float* out;           // [tokens][out_stride]
+    RowNorm norm;
+    int width;
+    int outputs;
+    int out_stride;
+};
+
+constexpr int NARROW_OUTPUTS = 4;  // to a block
+
+// out = norm(x) Wᵀ + bias, for a router and a few tokens. Grid: (tokens, groups of outputs).
+extern "C" __global__ void __launch_bounds__(1024) narrow_product(const __grid_constant__ NarrowProductArgs args) {
+    __shared__ float shares[32][NARROW_OUTPUTS + 1];
+    const int width = args.width, first = blockIdx.y * NARROW_OUTPUTS;
+    const auto weights_of = [&](int i) {
+        return HeldRow(first + i < args.outputs ? args.weights + i64(first + i) * width : nullptr, width);
+    };
+    start_next_kernel();
+    const HeldRow gamma(args.norm.gamma, width);
+    const HeldRow rows[NARROW_OUTPUTS] = {weights_of(0), weights_of(1), weights_of(2), weights_of(3)};
+    const bool writes = threadIdx.x < min(NARROW_OUTPUTS, args.outputs - first);
+    const float bias = args.bias && writes ? widen(args.bias[first + threadIdx.x].bits) : 0;
+    wait_for_inputs();
+
+    float sums[NARROW_OUTPUTS + 1] = {};  // the products, and then the squares
+    for_each_chunk(width, [&](int column) {
+        const Packed<8> x = load<8>(args.x + i64(blockIdx.x) * width + column), weight = gamma[column];
+        sums[NARROW_OUTPUTS] += sum_of_squares(x);
+#pragma unroll
+        for (int output = 0; output < NARROW_OUTPUTS; ++output) {
+            const Packed<8> w = rows[output][column];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sums[output] += x[i] * (weight[i] + args.norm.offset) * w[i];
+        }
+    });
+#pragma unroll
+    for (int i = 0; i <= NARROW_OUTPUTS; ++i)
+        if (const float sum = sum_over_lanes(sums[i]); lane_index() == 0) shares[threadIdx.x / 32][i] = sum;
+    __syncthreads();
+    if (!writes) return;
+    float product = 0, squares = 0;
+    for (int warp = 0; warp < blockDim.x / 32; ++warp)
+        product += shares[warp][threadIdx.x], squares += shares[warp][NARROW_OUTPUTS];
+    args.out[blockIdx.x * args.out_stride + first + threadIdx.x] =
+        product * rsqrtf(squares / width + args.norm.eps) + bias;
+}
+
 struct AddResidualArgs {
     Half* branch;
-    const Half* addend;  // or null
-    Half* stream;
-    Half* normed;              // or null; it may be `branch`
-    const Half* stream_scale;  // one number, or null
-    const Half* branch_gamma;  // four RowNorms
-    float branch_offset;
-    float branch_eps;
-    const Half* addend_gamma;
-    float addend_offset;
-    float addend_eps;
-    const Half* post_gamma;
-    float post_offset;
-    float post_eps;
-    const Half* next_gamma;
-    float next_offset;
-    float next_eps;
-    float scale;
-    int has_post_norm;
+    Residual residual;
     int width;
 };
 
-// With an addend, branch = branch_norm(branch) + addend_norm(addend). Then
-// stream = stream_scale × (stream + scale × post_norm(branch)), and normed = next_norm(stream).
-// Each thread reads back only what it wrote.
 extern "C" __global__ void __launch_bounds__(1024) add_residual(const __grid_constant__ AddResidualArgs args) {
-    const int width = args.width;
-    const i64 start = i64(blockIdx.x) * width;
     start_next_kernel();
-    const HeldNorm branch_norm({args.branch_gamma, args.branch_offset, args.branch_eps}, width);
-    const HeldNorm addend_norm({args.addend_gamma, args.addend_offset, args.addend_eps}, width);
-    const HeldNorm post_norm({args.post_gamma, args.post_offset, args.post_eps}, width);
-    const HeldNorm next_norm({args.next_gamma, args.next_offset, args.next_eps}, width);
-    const float stream_scale = args.stream_scale ? widen(args.stream_scale->bits) : 1;
+    const HeldResidual residual(args.residual, args.width);
     wait_for_inputs();
-    HeldRow branch(args.branch + start, width), stream(args.stream + start, width);
-
-    if (args.addend) {
-        const HeldRow addend(args.addend + start, width);
-        branch_norm.apply(branch, [&](int column, const float (&y)[8]) { branch.write(column, pack(y)); });
-        addend_norm.apply(addend, [&](int column, const float (&y)[8]) {
-            const Packed<8> other = branch[column];
-            float sum[8];
-#pragma unroll
-            for (int i = 0; i < 8; ++i) sum[i] = other[i] + y[i];
-            branch.write(column, pack(sum));
-        });
-    }
-    const auto add = [&](int column, const auto& y) {
-        const Packed<8> x = stream[column];
-        float sum[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sum[i] = (x[i] + args.scale * y[i]) * stream_scale;
-        stream.write(column, pack(sum));
-    };
-    if (args.has_post_norm) post_norm.apply(branch, add);
-    else for_each_chunk(width, [&](int column) { add(column, branch[column]); });
-    if (args.normed)
-        next_norm.apply(stream, [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
+    residual.add([&] { return HeldRow(args.branch + i64(blockIdx.x) * args.width, args.width); });
 }
 
 struct ScaleArgs {

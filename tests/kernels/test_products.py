@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, NormedSum, Store
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, ParallelBranch, Store
 
 pytestmark = pytest.mark.gpu
 
@@ -46,6 +46,22 @@ def test_logits_are_float32_for_any_vocabulary_or_router(rig, vocab, bias):
         return np.concatenate([side.get(out)[:, :vocab] for out in outs])
 
     np.testing.assert_allclose(*rig.both(run), rtol=1e-5, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(("experts", "hidden", "centred"), [(1, 64, False), (61, 2816, True), (128, 8256, False)])
+def test_a_routers_logits_of_a_few_normed_tokens(rig, experts, hidden, centred):
+    x, router = rig.normal(4, hidden, std=30), linear(rig, experts, hidden, bias=centred)
+    gamma = Norm(rig.normal(hidden, mean=1 - centred, std=0.2), 1e-5, centred)
+    x[1] /= 8
+
+    def run(side):
+        ops, w, held = side.model_ops(hidden=hidden, max_tokens=4), side.put(router), side.put(gamma)
+        outs = [side.nans(tokens + 1, experts // 8 * 8 + 8, dtype=np.float32) for tokens in (1, 4)]
+        for out in outs:
+            ops.project(Normed(side.put(x[: len(out) - 1]), held), w, Store(out[:-1]))
+        return np.concatenate([side.get(out) for out in outs])
+
+    np.testing.assert_allclose(*rig.both(run), rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +128,8 @@ def test_two_normed_branches_join_the_stream_together(rig, tokens, hidden):
 
     def run(side):
         (stream, *branches), (after, *own) = map(side.put, arrays), map(side.put, norms)
-        y = NormedSum(*map(Normed, branches, own))
-        return side.get(side.model_ops(hidden=hidden).add_residual(y, AddResidual(stream, post_norm=after)))
+        epilogue = AddResidual(stream, post_norm=after, parallel=ParallelBranch(own[0], Normed(branches[1], own[1])))
+        return side.get(side.model_ops(hidden=hidden).add_residual(branches[0], epilogue))
 
     rig.assert_close(*rig.both(run), slack=8)
 

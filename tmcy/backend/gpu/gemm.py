@@ -76,6 +76,7 @@ class TokenLimits(NamedTuple):
     fp8: int
     four_bits: int
     fp8_cores: int = 96  # in place of `fp8`, where cuBLASLt can use FP8 tensor cores
+    narrow: int = 4  # up to this many, a router's product is left to cuda/rowwise.cu
 
     def of(self, format: KernelFormat) -> int:
         return self.plain if format.bits == 16 else self.fp8 if format.bits == 8 else self.four_bits

@@ -26,12 +26,13 @@ from tmcy.backend.model_ops import (
     Linear,
     MatrixShape,
     Normed,
-    NormedSum,
     Operand,
     Store,
 )
 from tmcy.backend.quantized import Fp8, Int4, Quantized
 from tmcy.backend.rounding import ceil_div
+
+MAX_NARROW_OUTPUTS = 520  # 512 experts and a shared one
 
 
 class GemmDispatch:
@@ -84,6 +85,11 @@ class GemmDispatch:
         suits = isinstance(matrix.format, Fp8) and matrix.inputs % UNIT == 0
         return self._fp8_cores and suits and tokens > self._limits.fp8_cores
 
+    def _is_narrow(self, tokens: int, matrix: MatrixShape) -> bool:
+        """A router's product is so small that a kernel without tensor cores ends it sooner."""
+        few = tokens <= self._limits.narrow and matrix.outputs <= MAX_NARROW_OUTPUTS
+        return few and matrix.gives_logits and not matrix.format
+
     def _persistent_tiling(self, tokens: int, matrix: MatrixShape) -> PersistentTiling | None:
         """That kernel takes quantised weights only where they would be expanded for cuBLASLt."""
         stays_packed = matrix.format and tokens <= self._limits.of(KernelFormat.of(matrix.format))
@@ -105,13 +111,11 @@ class GemmDispatch:
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
                 x = Normed(x.array, x.norm)
-            if (
-                epilogue.post_norm
-                or epilogue.stream_scale is not None
-                or not own_gemm
-                and (epilogue.scale != 1 or addend)
-            ):
+            if not epilogue.is_linear or (not own_gemm and (epilogue.scale != 1 or addend)):
                 return self.add_residual(self.project(x, linear, Store(self.normed[:tokens]), addend), epilogue)
+        if not addend and isinstance(x, Normed) and self._is_narrow(tokens, matrix):
+            self.rowwise.narrow_product(x, linear, out)
+            return out
         if not addend and (tiling := self._persistent_tiling(tokens, matrix)):
             return self._on_persistent_gemm(x, linear, out if activation is None else _gated_rows(out), tiling)
         if own_gemm:
@@ -126,13 +130,15 @@ class GemmDispatch:
             return Gated(out, epilogue.activation)
         return Normed(out, epilogue.norm) if isinstance(epilogue, AddResidual) and epilogue.norm else out
 
-    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
-        """It finishes the norm too, unless the next product is likely to want that in FP8."""
+    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+        self.rowwise.add_residual(y, epilogue, normed := self.norm_target(epilogue))
+        return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
+
+    def norm_target(self, epilogue: AddResidual) -> Array | None:
+        """Where a kernel that holds whole rows finishes the norm. None if the next product is likely to want FP8."""
         tokens = len(epilogue.stream)
         finishes = epilogue.norm and not (self._fp8_cores and tokens > self._limits.fp8_cores)
-        normed = self.normed[:tokens] if finishes else None
-        self.rowwise.add_residual(y, epilogue, normed)
-        return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
+        return self.normed[:tokens] if finishes else None
 
     def _check(self, x: Operand, rows: Array, weight: Array | Quantized, out: Array) -> None:
         """Neither the copy engine nor cuBLASLt checks what it is given."""

@@ -21,7 +21,8 @@ class InvariantGemm(Gemm):
     """It takes every product, since cuBLASLt promises no order of its sums."""
 
     def limits(self, max_tokens: int) -> TokenLimits:
-        return TokenLimits(*4 * [max(max_tokens, *super().limits(max_tokens))])
+        most = max(max_tokens, *super().limits(max_tokens))
+        return TokenLimits(most, most, most, most, narrow=0)
 
     def tiling(self, problem: GemmProblem) -> Tiling:
         problem = problem._replace(m=covering(TOKEN_COUNTS, problem.m))
