@@ -19,8 +19,8 @@ MAX_SHARED_BLOCKS = 2**18
 MAX_VERIFIED_TOKENS = 512
 """Drafts never bring a step beyond this many rows of logits. So large a step is bound by arithmetic."""
 
-SHORT_STEP_WORK = 11 * 10**12
-"""The multiply-adds of a short step, which an H100 does in about 35 ms."""
+SHORT_STEP_WORK = 55 * 10**11
+"""The multiply-adds of a short step, which an H100 does in about 20 ms."""
 
 CPU_CACHE_BYTES = 2 << 30
 """On the CPU, a share of free memory never gives more than this, unless `cache_max_bytes` does."""
@@ -59,7 +59,7 @@ def default_batch_size(device: Device) -> int:
 
 
 def short_step_tokens(weights: ModelWeights) -> int:
-    """The tokens of a step that streaming requests can bear to wait for: 1,536 on an 8B model."""
+    """The tokens of a step that streaming requests can bear to wait for: 768 on an 8B model."""
     layers = weights.config.layers
     tokens = SHORT_STEP_WORK // max(1, weights.decoder.declared.gemm_shapes(layers, 0).layer_weights * layers)
     return min(max(512, tokens // 256 * 256), 1 << 30)
