@@ -75,7 +75,7 @@ INLINE int count_arrival(int* counter, int expected) {
 }
 
 // Programmatic dependent launch. A kernel may start while those before it still run. Until it has
-// called wait_for_inputs it writes nothing global, and reads only what is known to be finished,
+// called wait_for_inputs it writes nothing that they may touch, and reads only what is known to be finished,
 // as weights and the step's plan are. At least one block of every kernel must wait, or the kernel after it would not be
 // ordered behind the kernel before it.
 INLINE void wait_for_inputs() {

@@ -53,6 +53,11 @@ INLINE void update(float4& s, float decay, float delta, float4 key) {
          updated(s.w, decay, delta, key.w)};
 }
 
+INLINE void save_row(const float4 (&values)[QUADS], State& state, int row) {
+#pragma unroll
+    for (int i = 0; i < QUADS; ++i) __stcs(&quad(state.memory[row], i), values[i]);
+}
+
 INLINE void catch_up(float4 (&rows)[ROWS][QUADS], DeferredUpdates& deferred, int count) {
 #pragma unroll 1
     for (int n = 0; n < count; ++n)
@@ -83,10 +88,8 @@ INLINE void recur(float4 (&rows)[ROWS][QUADS], float (&vectors)[3][DIM], Gates g
         const int row = r * TEAMS + threadIdx.x / TEAM;
         const float decay = gates.decay, delta = gates.beta * (values[r] - decay * dot(rows[r], key));
 #pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            update(rows[r][i], decay, delta, key[i]);
-            if (after && !deferred) __stcs(&quad(after->memory[row], i), rows[r][i]);
-        }
+        for (int i = 0; i < QUADS; ++i) update(rows[r][i], decay, delta, key[i]);
+        if (after && !deferred) save_row(rows[r], *after, row);
         if (deferred && threadIdx.x % TEAM == 0) after->deferred.deltas[deferred - 1][row] = delta;
         if (!OUTPUT) continue;
         const float o = dot(rows[r], query);
@@ -118,7 +121,8 @@ INLINE void decode(const Decode& args) {
     constexpr int LEAST_COUNT = COMMIT ? 2 : 1;
     const Layer& layer = args.layer;
     const RecurrentWork sequence = layer.work[blockIdx.y];
-    if (is_prefilling(sequence) || sequence.count < LEAST_COUNT) return take_turn();
+    start_next_kernel();
+    if (is_prefilling(sequence) || sequence.count < LEAST_COUNT) return wait_for_inputs();
     const Token first = args.tokens[sequence.token];
     const int head = blockIdx.x, warp = warp_index(), kind = warp % 4, parity = warp / 4, column = lane_index() * 4;
     State* const before = layer.state(sequence, first.position - 1, head);
@@ -141,7 +145,17 @@ INLINE void decode(const Decode& args) {
         if (warp < Z) store(inputs[kind][i] + column, before ? load<4>(before->inputs[kind][i] + column) : Packed<4>{});
     if (before && threadIdx.x < sizeof earlier / 16)
         reinterpret_cast<uint4*>(&earlier)[threadIdx.x] = reinterpret_cast<uint4*>(&before->deferred)[threadIdx.x];
-    take_turn();
+    __syncthreads();
+    int behind = before ? earlier.counts[0] : 0;
+    catch_up(rows, earlier, behind);
+    // Once the next product fetches its weights, writing a state takes microseconds. With few sequences a block has time
+    // to write it now, as it is without this token. No earlier kernel of the step touches it, so this need not wait.
+    if (TOKENS == 1 && behind == MAX_DEFERRED && after_first == before && gridDim.y <= args.lead) {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) save_row(rows[r], *before, r * TEAMS + threadIdx.x / TEAM);
+        behind = 0;
+    }
+    wait_for_inputs();
 
     // The first token counts even if its sample has failed, as it does in a step without drafts.
     const int count = COMMIT ? max(1, args.lengths[first.slot] - 1 - first.position) : min(sequence.count, TOKENS);
@@ -185,9 +199,7 @@ INLINE void decode(const Decode& args) {
     }
     __syncthreads();
 
-    const int behind = before ? earlier.counts[0] : 0;
     const bool defers = count == 1 && before && after_first == before && behind < MAX_DEFERRED;
-    catch_up(rows, earlier, behind);
     for (int t = 0; t < count; ++t) recur<!COMMIT>(rows, vectors[t], gates[t], state_after(t), defers ? behind + 1 : 0);
     if (COMMIT) return;
     __syncthreads();

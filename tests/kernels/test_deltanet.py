@@ -115,8 +115,11 @@ def test_a_state_takes_in_only_the_tokens_that_are_kept(rig, group, interleaved)
 
 
 @pytest.mark.parametrize("decoded", [1, 2, 3, 4, 5])
-def test_every_reader_applies_the_updates_that_decoding_deferred(rig, decoded):
+@pytest.mark.parametrize("batch", ["small", "large"])
+def test_every_reader_applies_the_updates_that_decoding_deferred(rig, decoded, batch, monkeypatch):
     """A prompt and drafts continue in place. A token and a prompt start from a snapshot."""
+    if batch == "large":  # more sequences than run at once, whose states are written at another time
+        monkeypatch.setattr("tmcy.backend.gpu.deltanet.DECODE_BLOCKS_PER_SM", 0)
     starts = [9, 20, 64 - decoded]
     steps = [
         [(0, start, [block]) for block, start in enumerate(starts)],
