@@ -86,7 +86,7 @@ class GemmDispatch:
         return self._fp8_cores and suits and tokens > self._limits.fp8_cores
 
     def _is_narrow(self, tokens: int, matrix: MatrixShape) -> bool:
-        """A router's product is so small that a kernel without tensor cores ends it sooner."""
+        """A router's product is so small that the kernel which has to norm its input can do it too."""
         few = tokens <= self._limits.narrow and matrix.outputs <= MAX_NARROW_OUTPUTS
         return few and matrix.gives_logits and not matrix.format
 
@@ -113,7 +113,7 @@ class GemmDispatch:
                 x = Normed(x.array, x.norm)
             if not epilogue.is_linear or (not own_gemm and (epilogue.scale != 1 or addend)):
                 return self.add_residual(self.project(x, linear, Store(self.normed[:tokens]), addend), epilogue)
-        if not addend and isinstance(x, Normed) and self._is_narrow(tokens, matrix):
+        if not addend and isinstance(x, Normed) and x.partial is None and self._is_narrow(tokens, matrix):
             self.rowwise.narrow_product(x, linear, out)
             return out
         if not addend and (tiling := self._persistent_tiling(tokens, matrix)):
