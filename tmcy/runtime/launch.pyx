@@ -36,6 +36,7 @@ ctypedef int (*LaunchKernel)(const LaunchConfig*, uintptr_t, void**, void**) noe
 ctypedef int (*BeginCapture)(uintptr_t, int) noexcept
 ctypedef int (*EndCapture)(uintptr_t, uintptr_t*) noexcept
 ctypedef int (*Instantiate)(uintptr_t*, uintptr_t, unsigned long long) noexcept
+ctypedef int (*Upload)(uintptr_t, uintptr_t) noexcept
 ctypedef int (*Destroy)(uintptr_t) noexcept
 ctypedef int (*EncodeTiled)(
     char*, int, uint32_t, uintptr_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*,
@@ -182,6 +183,12 @@ cdef class Graph:
         finally:
             if graph:
                 (<Destroy>cuda_symbol("cuGraphDestroy"))(graph)
+
+    def upload(self, uintptr_t stream):
+        """Do now what would slow its first replay on that stream."""
+        cdef Upload upload = <Upload>cuda_symbol("cuGraphUpload")
+        cdef PyThreadState* state = before_call()
+        check(after_call(state, upload(self.ptr, stream)), "cuGraphUpload")
 
     def __dealloc__(self):
         cdef PyThreadState* state

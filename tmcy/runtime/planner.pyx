@@ -11,6 +11,12 @@ from tmcy.runtime.records cimport (
 )
 from tmcy.runtime.vectors cimport appended
 
+cdef enum:
+    # The driver writes an upload of up to 24 KiB into its command stream, at about 0.2 µs a KiB. It leaves a larger
+    # one to the copy engine, for less than 2 µs.
+    DMA_BYTES = 24 * 1024 + 16
+    MIN_PADDED_BYTES = 8 * 1024
+
 
 @cython.final
 cdef class Planner:
@@ -129,6 +135,8 @@ cdef class Planner:
         start = at.block_tables
         for group in self.paged:
             used = self.write_tables(step, group, <int32_t*>(plan + start))
+            if start == at.block_tables and start - at.rows >= MIN_PADDED_BYTES and start - at.rows + used < DMA_BYTES:
+                used = min(DMA_BYTES - (start - at.rows), self.table_bytes)
             phase.uploads.c_add(target + start, source + start, used)
             start += self.table_bytes
         return 0

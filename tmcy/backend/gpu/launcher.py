@@ -67,7 +67,9 @@ class Launcher:
             work()
         finally:
             self._recording.launches = None
-        return Graph(launches, self._capture_stream.ptr)
+        graph = Graph(launches, self._capture_stream.ptr)
+        graph.upload(cupy.cuda.get_current_stream().ptr)
+        return graph
 
 
 class Kernel:
