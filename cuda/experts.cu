@@ -4,14 +4,13 @@
 //   dispatch: the queues are laid end to end, filled with normed tokens and cut into tiles;
 //   combine:  each token adds up its experts' outputs, best first.
 //
-// For up to FEW_TOKENS, `choose_and_dispatch` does the first two in one kernel. `combine_and_add` is for a sum
-// that is normed or scaled before it joins the residual stream.
+// For up to FEW_TOKENS, `choose_and_dispatch` does the first two in one kernel.
 //
 // Places come from atomic counters, so they vary from run to run. Results do not: a GEMM treats every
 // token of a tile alike.
 #include "common/keys.cuh"
 #include "common/layouts.cuh"
-#include "common/residual.cuh"
+#include "common/rows.cuh"
 
 static_assert(CHOSEN <= 32 && GROUPS <= 32, "a lane to a choice, and to a group");
 
@@ -240,91 +239,52 @@ extern "C" __global__ void __launch_bounds__(1024) choose_and_dispatch(const __g
     fill_queues<true>(args);
 }
 
-struct Mixture {
+struct CombineArgs {
     Routing routing;
     const Half* outputs;  // in the queues' order
     const Half* shared;   // the shared expert's output, or null
     Half* out;
-    int width;
-    int gates_shared;  // the sigmoid of one more logit weighs the shared expert
-};
-
-// The block's token's share of a `Mixture`. The routing is read early, past L1: the first GEMM lets no kernel start
-// before `dispatch` has ended.
-struct WeightedSum {
-    const Mixture& mixture;
-    Choice choices[CHOSEN];
-    float shared_weight;
-
-    INLINE WeightedSum(const Mixture& mixture) : mixture(mixture) {
-        const Routing& routing = mixture.routing;
-#pragma unroll
-        for (int rank = 0; rank < CHOSEN; ++rank) {
-            const Choice& choice = routing.choices[blockIdx.x * CHOSEN + rank];
-            choices[rank] = {__ldcg(&choice.expert), __ldcg(&choice.row), __ldcg(&choice.weight)};
-        }
-        const float* shared_logit = routing.logits + i64(blockIdx.x) * routing.logit_stride + EXPERTS;
-        shared_weight = mixture.gates_shared ? sigmoid(__ldcg(shared_logit)) : 1;
-    }
-
-    // Waits for the experts, and readies the counts for the next layer. False for a padding token.
-    INLINE bool await() const {
-        wait_for_inputs();
-        if (blockIdx.x == 0)
-            for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) mixture.routing.counts[expert] = 0;
-        return choices[0].expert != PADDING;
-    }
-
-    // Writes the sum to `out`, or `adds` it to that.
-    INLINE HeldRow write(bool adds) const {
-        const int width = mixture.width;
-        const i64 start = i64(blockIdx.x) * width;
-        HeldRow out(mixture.out + start, adds ? width : 0);
-        const HeldRow shared(mixture.shared ? mixture.shared + start : nullptr, width);
-        for_each_chunk(width, [&](int column) {
-            float sum[8] = {};
-            const auto add = [&](Packed<8> part, float weight) {
-#pragma unroll
-                for (int i = 0; i < 8; ++i) sum[i] += weight * part[i];
-            };
-#pragma unroll
-            for (int rank = 0; rank < CHOSEN; ++rank)
-                add(load<8>(mixture.outputs + i64(choices[rank].row) * width + column), choices[rank].weight);
-            if (mixture.shared) add(shared[column], shared_weight);
-            if (adds) add(out[column], 1);
-            out.write(column, pack(sum));
-        });
-        return out;
-    }
-};
-
-struct CombineArgs {
-    Mixture mixture;
     Half* normed;  // receives the norm of `out`, or is null
     RowNorm norm;
-    int adds;
+    int width;
+    int gates_shared;  // the sigmoid of one more logit weighs the shared expert
+    int adds;          // to what `out` holds
 };
 
-// Grid: tokens.
+// Grid: tokens. The routing is read early, past L1: the first GEMM lets no kernel start before `dispatch` has ended.
 extern "C" __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineArgs args) {
-    const i64 start = i64(blockIdx.x) * args.mixture.width;
+    const Routing& routing = args.routing;
+    const i64 start = i64(blockIdx.x) * args.width;
     start_next_kernel();
-    const HeldNorm norm(args.norm, args.mixture.width);
-    const WeightedSum sum(args.mixture);
-    if (!sum.await()) return;
-    const HeldRow out = sum.write(args.adds);
+    const HeldNorm norm(args.norm, args.width);
+    Choice choices[CHOSEN];
+#pragma unroll
+    for (int rank = 0; rank < CHOSEN; ++rank) {
+        const Choice& choice = routing.choices[blockIdx.x * CHOSEN + rank];
+        choices[rank] = {__ldcg(&choice.expert), __ldcg(&choice.row), __ldcg(&choice.weight)};
+    }
+    const float shared_weight =
+        args.gates_shared ? sigmoid(__ldcg(routing.logits + i64(blockIdx.x) * routing.logit_stride + EXPERTS)) : 1;
+    wait_for_inputs();
+    if (blockIdx.x == 0)
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) routing.counts[expert] = 0;
+    if (choices[0].expert == PADDING) return;
+
+    HeldRow out(args.out + start, args.adds ? args.width : 0);
+    const HeldRow shared(args.shared ? args.shared + start : nullptr, args.width);
+    for_each_chunk(args.width, [&](int column) {
+        float sum[8] = {};
+        const auto add = [&](Packed<8> part, float weight) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sum[i] += weight * part[i];
+        };
+#pragma unroll
+        for (int rank = 0; rank < CHOSEN; ++rank)
+            add(load<8>(args.outputs + i64(choices[rank].row) * args.width + column), choices[rank].weight);
+        if (args.shared) add(shared[column], shared_weight);
+        if (args.adds) add(out[column], 1);
+        out.write(column, pack(sum));
+    });
     if (args.normed)  // each thread reads back only what it wrote
         norm.apply(out, [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
-}
-
-struct CombineAndAddArgs {
-    Mixture mixture;  // its `out` is scratch memory
-    Residual residual;
-};
-
-extern "C" __global__ void __launch_bounds__(1024) combine_and_add(const __grid_constant__ CombineAndAddArgs args) {
-    start_next_kernel();
-    const HeldResidual residual(args.residual, args.mixture.width);
-    const WeightedSum sum(args.mixture);
-    if (sum.await()) residual.add([&] { return sum.write(false); });
 }

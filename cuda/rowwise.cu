@@ -2,7 +2,7 @@
 // at a time.
 #include "common/activations.cuh"
 #include "common/layouts.cuh"
-#include "common/residual.cuh"
+#include "common/rows.cuh"
 
 struct EmbedArgs {
     const Token* tokens;
@@ -132,15 +132,64 @@ extern "C" __global__ void __launch_bounds__(1024) narrow_product(const __grid_c
 
 struct AddResidualArgs {
     Half* branch;
-    Residual residual;
+    const Half* addend;  // or null
+    Half* stream;
+    Half* normed;              // or null; it may be `branch`
+    const Half* stream_scale;  // one number, or null
+    const Half* branch_gamma;  // four RowNorms
+    float branch_offset;
+    float branch_eps;
+    const Half* addend_gamma;
+    float addend_offset;
+    float addend_eps;
+    const Half* post_gamma;
+    float post_offset;
+    float post_eps;
+    const Half* next_gamma;
+    float next_offset;
+    float next_eps;
+    float scale;
+    int has_post_norm;
     int width;
 };
 
+// With an addend, branch = branch_norm(branch) + addend_norm(addend). Then
+// stream = stream_scale × (stream + scale × post_norm(branch)), and normed = next_norm(stream).
+// Each thread reads back only what it wrote.
 extern "C" __global__ void __launch_bounds__(1024) add_residual(const __grid_constant__ AddResidualArgs args) {
+    const int width = args.width;
+    const i64 start = i64(blockIdx.x) * width;
     start_next_kernel();
-    const HeldResidual residual(args.residual, args.width);
+    const HeldNorm branch_norm({args.branch_gamma, args.branch_offset, args.branch_eps}, width);
+    const HeldNorm addend_norm({args.addend_gamma, args.addend_offset, args.addend_eps}, width);
+    const HeldNorm post_norm({args.post_gamma, args.post_offset, args.post_eps}, width);
+    const HeldNorm next_norm({args.next_gamma, args.next_offset, args.next_eps}, width);
+    const float stream_scale = args.stream_scale ? widen(args.stream_scale->bits) : 1;
     wait_for_inputs();
-    residual.add([&] { return HeldRow(args.branch + i64(blockIdx.x) * args.width, args.width); });
+    HeldRow branch(args.branch + start, width), stream(args.stream + start, width);
+
+    if (args.addend) {
+        const HeldRow addend(args.addend + start, width);
+        branch_norm.apply(branch, [&](int column, const float (&y)[8]) { branch.write(column, pack(y)); });
+        addend_norm.apply(addend, [&](int column, const float (&y)[8]) {
+            const Packed<8> other = branch[column];
+            float sum[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sum[i] = other[i] + y[i];
+            branch.write(column, pack(sum));
+        });
+    }
+    const auto add = [&](int column, const auto& y) {
+        const Packed<8> x = stream[column];
+        float sum[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum[i] = (x[i] + args.scale * y[i]) * stream_scale;
+        stream.write(column, pack(sum));
+    };
+    if (args.has_post_norm) post_norm.apply(branch, add);
+    else for_each_chunk(width, [&](int column) { add(column, branch[column]); });
+    if (args.normed)
+        next_norm.apply(stream, [&](int column, const float (&y)[8]) { store(args.normed + start + column, pack(y)); });
 }
 
 struct ScaleArgs {

@@ -11,7 +11,6 @@ from tmcy.backend.model_ops import (
     MixtureShape,
     Norm,
     Normed,
-    ParallelBranch,
     Routing,
     Store,
 )
@@ -125,30 +124,3 @@ def test_routing_with_biases_scales_and_an_ungated_shared_expert(rig, routing, a
         return np.stack([side.get(stored), side.get(added)])
 
     rig.assert_close(*rig.both(run), slack=16)
-
-
-@pytest.mark.parametrize(("tokens", "hidden"), [(3, 2816), (70, 8256)])
-def test_the_experts_sum_is_normed_and_joins_the_stream_with_a_parallel_branch(rig, tokens, hidden):
-    routing, (x, other) = Routing(8, 2, renormalize=True), (rig.normal(tokens, hidden, std=std) for std in (1, 30))
-    logits = rig.rng.normal(0, 2, (tokens, 16)).astype(np.float32)
-    linears = Linear(rig.normal(8 * 128, hidden, std=hidden**-0.5)), Linear(rig.normal(8 * hidden, 64, std=0.125))
-    norms = [Norm(rig.normal(hidden, mean=1, std=0.1), 1e-5) for _ in range(5)]
-    slots = np.zeros((tokens, 3), np.int32)
-    slots[-1, 0], x[-1] = PADDING, np.nan
-
-    def run(side):
-        ops = side.model_ops(hidden=hidden, max_tokens=tokens, mixtures=[MixtureShape(routing, 64)])
-        (before, own, others, after, following), stream = map(side.put, norms), side.put(x)
-        parallel = ParallelBranch(own, Normed(side.put(other), others))
-        epilogue = AddResidual(stream, following, after, 0.5, side.put(np.float32([0.75])), parallel)
-        plan, experts = (
-            StepPlan(side.put(slots), None, None, None, None),
-            ExpertWeights(routing, *map(side.put, linears)),
-        )
-        value = ops.mix_experts(Normed(stream, before), side.put_exact(logits), experts, None, plan, epilogue)
-        normed = ops.project(
-            value, side.put(Linear(np.eye(64, hidden, hidden - 64, np.float32))), Store(side.nans(tokens, 64))
-        )
-        return np.hstack([side.get(stream), side.get(normed)])[:-1]
-
-    rig.assert_close(*rig.both(run), slack=8)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, ParallelBranch, Store
+from tmcy.backend.model_ops import Activation, AddResidual, Gate, Gated, Linear, Norm, Normed, NormedSum, Store
 
 pytestmark = pytest.mark.gpu
 
@@ -128,8 +128,8 @@ def test_two_normed_branches_join_the_stream_together(rig, tokens, hidden):
 
     def run(side):
         (stream, *branches), (after, *own) = map(side.put, arrays), map(side.put, norms)
-        epilogue = AddResidual(stream, post_norm=after, parallel=ParallelBranch(own[0], Normed(branches[1], own[1])))
-        return side.get(side.model_ops(hidden=hidden).add_residual(branches[0], epilogue))
+        y = NormedSum(*map(Normed, branches, own))
+        return side.get(side.model_ops(hidden=hidden).add_residual(y, AddResidual(stream, post_norm=after)))
 
     rig.assert_close(*rig.both(run), slack=8)
 

@@ -131,6 +131,13 @@ class Gated(NamedTuple):
 Operand = Array | Normed | Gated
 
 
+class NormedSum(NamedTuple):
+    """The value first + second. The op that reads it may overwrite the array of `first`."""
+
+    first: Normed
+    second: Normed
+
+
 class Store(NamedTuple):
     """Write y to the first columns of `out`, and return `out`.
 
@@ -148,13 +155,6 @@ class Gate(NamedTuple):
     memory: Array
 
 
-class ParallelBranch(NamedTuple):
-    """Another block ran beside the one that gives y. In y's place comes norm(y) + `other`."""
-
-    norm: Norm
-    other: Normed
-
-
 class AddResidual(NamedTuple):
     """stream += scale × post_norm(y). Return norm(stream), or without a norm, the stream.
 
@@ -167,12 +167,6 @@ class AddResidual(NamedTuple):
     post_norm: Norm | None = None
     scale: float = 1.0
     stream_scale: Array | None = None
-    parallel: ParallelBranch | None = None
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the stream only gains scale × y, which needs no whole row of y."""
-        return not self.post_norm and self.stream_scale is None and not self.parallel
 
 
 Epilogue = Store | Gate | AddResidual
@@ -242,8 +236,8 @@ class ModelOps(Protocol):
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend = None) -> Operand:
         """Give y = linear(x) + addend(x) to the epilogue."""
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
-        """The epilogue alone, for a y that is already in memory. It may overwrite y if there is a `parallel` branch."""
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
+        """The epilogue alone, for a y that is already in memory."""
 
     def mix_experts(
         self,

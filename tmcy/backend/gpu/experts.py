@@ -15,7 +15,7 @@ from tmcy.backend.gpu.gemm_dispatch import GemmDispatch
 from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.gpu.quantized import format_of
-from tmcy.backend.gpu.rowwise import norm_fields, norm_threads, residual_fields
+from tmcy.backend.gpu.rowwise import norm_fields, norm_threads
 from tmcy.backend.gpu.tiling import GemmProblem, covering
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array, StepPlan
@@ -71,7 +71,12 @@ class ExpertMixer:
         plan: StepPlan,
         epilogue: Store | AddResidual,
     ) -> Operand:
-        routing, tokens = experts.routing, len(logits)
+        dispatch, routing, tokens = self._dispatch, experts.routing, len(logits)
+        if isinstance(epilogue, AddResidual) and (
+            epilogue.post_norm or epilogue.scale != 1 or epilogue.stream_scale is not None
+        ):
+            y = self(x, logits, experts, shared, plan, Store(dispatch.normed[:tokens]))
+            return dispatch.add_residual(y, epilogue)
         variant = self._kernels[routing]
         routed = {
             "logits": logits,
@@ -91,19 +96,22 @@ class ExpertMixer:
         if tokens > FEW_TOKENS:
             self._launcher.kernel(variant, "choose")((ceil_div(tokens, 4),), 128, **router, **routed)
         self._run_chosen(x, experts, variant, router | routed)
-        mixture = {"outputs": self._queues, "shared": shared, "gates_shared": experts.gates_shared}
-        return self._combine(variant, mixture | routed, epilogue)
 
-    def _combine(self, variant: Variant, mixture: dict[str, Any], epilogue: Store | AddResidual) -> Operand:
-        dispatch, out = self._dispatch, epilogue[0]
-        (tokens, width), norm = out.shape, epilogue.norm if isinstance(epilogue, AddResidual) else None
-        if isinstance(epilogue, AddResidual) and (not epilogue.is_linear or epilogue.scale != 1):
-            name, normed = "combine_and_add", dispatch.norm_target(epilogue)
-            fields = residual_fields(epilogue, normed) | {"out": dispatch.normed[:tokens]}
-        else:
-            name, normed = "combine", dispatch.normed[:tokens] if norm and tokens <= dispatch.own_gemm_limit else None
-            fields = norm_fields(norm) | {"out": out, "normed": normed, "adds": isinstance(epilogue, AddResidual)}
-        self._launcher.kernel(variant, name)((tokens,), norm_threads(out), width=width, **mixture, **fields)
+        out, norm = epilogue[0], epilogue.norm if isinstance(epilogue, AddResidual) else None
+        normed = dispatch.normed[:tokens] if norm and tokens <= dispatch.own_gemm_limit else None
+        self._launcher.kernel(variant, "combine")(
+            (tokens,),
+            norm_threads(out),
+            outputs=self._queues,
+            shared=shared,
+            out=out,
+            normed=normed,
+            width=out.shape[1],
+            gates_shared=experts.gates_shared,
+            adds=isinstance(epilogue, AddResidual),
+            **norm_fields(norm),
+            **routed,
+        )
         return Normed(out, norm, normed) if norm else out
 
     def _run_chosen(self, x: Normed, experts: ExpertWeights, variant: Variant, routed: dict[str, Any]) -> None:

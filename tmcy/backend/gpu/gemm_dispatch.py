@@ -26,6 +26,7 @@ from tmcy.backend.model_ops import (
     Linear,
     MatrixShape,
     Normed,
+    NormedSum,
     Operand,
     Store,
 )
@@ -111,7 +112,8 @@ class GemmDispatch:
         if isinstance(epilogue, AddResidual):
             if isinstance(x, Normed):  # its partial result lies where this epilogue writes
                 x = Normed(x.array, x.norm)
-            if not epilogue.is_linear or (not own_gemm and (epilogue.scale != 1 or addend)):
+            needs_rows = epilogue.post_norm or epilogue.stream_scale is not None
+            if needs_rows or (not own_gemm and (epilogue.scale != 1 or addend)):
                 return self.add_residual(self.project(x, linear, Store(self.normed[:tokens]), addend), epilogue)
         if not addend and isinstance(x, Normed) and x.partial is None and self._is_narrow(tokens, matrix):
             self.rowwise.narrow_product(x, linear, out)
@@ -130,15 +132,13 @@ class GemmDispatch:
             return Gated(out, epilogue.activation)
         return Normed(out, epilogue.norm) if isinstance(epilogue, AddResidual) and epilogue.norm else out
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
-        self.rowwise.add_residual(y, epilogue, normed := self.norm_target(epilogue))
-        return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
-
-    def norm_target(self, epilogue: AddResidual) -> Array | None:
-        """Where a kernel that holds whole rows finishes the norm. None if the next product is likely to want FP8."""
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
+        """It finishes the norm too, unless the next product is likely to want that in FP8."""
         tokens = len(epilogue.stream)
         finishes = epilogue.norm and not (self._fp8_cores and tokens > self._limits.fp8_cores)
-        return self.normed[:tokens] if finishes else None
+        normed = self.normed[:tokens] if finishes else None
+        self.rowwise.add_residual(y, epilogue, normed)
+        return Normed(epilogue.stream, epilogue.norm, normed) if epilogue.norm else epilogue.stream
 
     def _check(self, x: Operand, rows: Array, weight: Array | Quantized, out: Array) -> None:
         """Neither the copy engine nor cuBLASLt checks what it is given."""

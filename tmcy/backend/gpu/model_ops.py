@@ -18,6 +18,7 @@ from tmcy.backend.model_ops import (
     Linear,
     Norm,
     Normed,
+    NormedSum,
     Operand,
     Store,
 )
@@ -71,7 +72,7 @@ class CudaModelOps:
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: Addend = None) -> Operand:
         return self.dispatch.project(x, linear, epilogue, addend)
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         return self.dispatch.add_residual(y, epilogue)
 
     def mix_experts(

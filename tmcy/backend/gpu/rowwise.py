@@ -9,7 +9,7 @@ import numpy as np
 from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.launcher import Launcher
 from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.model_ops import AddResidual, Gated, Linear, Norm, Normed
+from tmcy.backend.model_ops import AddResidual, Gated, Linear, Norm, Normed, NormedSum
 from tmcy.backend.rounding import ceil_div, round_up
 
 NARROW_OUTPUTS = 4  # to a thread block
@@ -36,23 +36,6 @@ def norm_fields(norm: Norm | None, prefix: str = "") -> dict[str, Any]:
     """A norm as a kernel's arguments. They are blank for None."""
     weight, offset, eps = (norm.weight, norm.offset, norm.eps) if norm else (None, 0.0, 0.0)
     return {f"{prefix}gamma": weight, f"{prefix}offset": offset, f"{prefix}eps": eps}
-
-
-def residual_fields(epilogue: AddResidual, normed: Array | None) -> dict[str, Any]:
-    """The fields of the kernels' `Residual`. `normed` receives the epilogue's norm of the stream."""
-    own_norm, other = epilogue.parallel or (None, None)
-    return {
-        "addend": other and other.array,
-        "stream": epilogue.stream,
-        "next_input": normed,
-        "has_post_norm": epilogue.post_norm is not None,
-        "scale": epilogue.scale,
-        "stream_scale": epilogue.stream_scale,
-        **norm_fields(own_norm, "branch_"),
-        **norm_fields(other.norm if other else None, "addend_"),
-        **norm_fields(epilogue.post_norm, "post_"),
-        **norm_fields(epilogue.norm, "next_"),
-    }
 
 
 class Rowwise:
@@ -102,10 +85,26 @@ class Rowwise:
             **norm_fields(x.norm),
         )
 
-    def add_residual(self, y: Array, epilogue: AddResidual, normed: Array | None) -> None:
-        """`normed` may be y."""
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual, normed: Array | None) -> None:
+        """`normed` receives the epilogue's norm of the stream. It may be y."""
+        post_norm, norm = epilogue.post_norm, epilogue.norm
+        first, second = y if isinstance(y, NormedSum) else (None, None)
+        rows: Array = first.array if first else y
         self._launcher.kernel(self.variant, "add_residual")(
-            (len(y),), norm_threads(y), branch=y, width=y.shape[1], **residual_fields(epilogue, normed)
+            (len(rows),),
+            norm_threads(rows),
+            branch=rows,
+            addend=second and second.array,
+            stream=epilogue.stream,
+            normed=normed,
+            has_post_norm=post_norm is not None,
+            scale=epilogue.scale,
+            stream_scale=epilogue.stream_scale,
+            width=rows.shape[1],
+            **norm_fields(first and first.norm, "branch_"),
+            **norm_fields(second and second.norm, "addend_"),
+            **norm_fields(post_norm, "post_"),
+            **norm_fields(norm, "next_"),
         )
 
     def scale(self, x: Array, factor: float, cap: float) -> None:

@@ -18,6 +18,7 @@ from tmcy.backend.model_ops import (
     Linear,
     Norm,
     Normed,
+    NormedSum,
     Operand,
     Routing,
     Store,
@@ -111,7 +112,7 @@ class ReferenceModelOps(Queueing):
         self._project(x, linear, epilogue, addend)
         return self._result(epilogue)
 
-    def add_residual(self, y: Array, epilogue: AddResidual) -> Operand:
+    def add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> Operand:
         self._add_residual(y, epilogue)
         return self._result(epilogue)
 
@@ -135,8 +136,8 @@ class ReferenceModelOps(Queueing):
         self._finish(y, epilogue)
 
     @queued
-    def _add_residual(self, y: Array, epilogue: AddResidual) -> None:
-        self._finish(y, epilogue)
+    def _add_residual(self, y: Array | NormedSum, epilogue: AddResidual) -> None:
+        self._finish(sum(map(self._evaluate, y)) if isinstance(y, NormedSum) else y, epilogue)
 
     @queued
     def _mix_experts(
@@ -180,8 +181,6 @@ class ReferenceModelOps(Queueing):
 
     def _finish(self, y: Array, epilogue: Epilogue) -> None:
         if isinstance(epilogue, AddResidual):
-            if epilogue.parallel:
-                y = rms_norm(y, epilogue.parallel.norm) + self._evaluate(epilogue.parallel.other)
             epilogue.stream[...] += np.float32(epilogue.scale) * rms_norm(y, epilogue.post_norm)
             if epilogue.stream_scale is not None:
                 epilogue.stream[...] *= epilogue.stream_scale

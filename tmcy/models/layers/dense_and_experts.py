@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Normed, Operand, ParallelBranch, Store
+from tmcy.backend.model_ops import AddResidual, Epilogue, Norm, Normed, NormedSum, Operand, Store
 from tmcy.models.layers.dense import Dense, DenseBlock
 from tmcy.models.layers.experts import Experts, ExpertsBlock
 from tmcy.models.layers.norm import RMSNorm
@@ -30,6 +30,7 @@ class DenseAndExperts:
             before_experts=self.before_experts.build(weights, layer),
             after_experts=self.after_experts.build(weights, layer),
             dense_output=weights.scratch("dense_output", weights.hidden.size),
+            experts_output=weights.scratch("experts_output", weights.hidden.size),
         )
 
 
@@ -41,11 +42,13 @@ class DenseAndExpertsBlock:
     before_experts: Norm
     after_experts: Norm
     dense_output: Scratch
+    experts_output: Scratch
 
     def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
         assert isinstance(epilogue, AddResidual)
         experts_input = Normed(step.residual, self.before_experts)
         logits = self.experts.route(experts_input, step)
         dense = self.dense.forward(x, step, Store(step.buffers[self.dense_output]))
-        parallel = ParallelBranch(self.after_experts, Normed(dense, self.after_dense))
-        return self.experts.mix(experts_input, logits, step, epilogue._replace(parallel=parallel))
+        experts = self.experts.mix(experts_input, logits, step, Store(step.buffers[self.experts_output]))
+        total = NormedSum(Normed(dense, self.after_dense), Normed(experts, self.after_experts))
+        return step.ops.add_residual(total, epilogue)
