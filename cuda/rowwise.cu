@@ -1,4 +1,4 @@
-// The small kernels of a model pass. In each, a block owns one token's row and a thread moves 16 bytes
+// The small kernels of a model pass. In each, a block takes one token's row and a thread moves 16 bytes
 // at a time.
 #include "common/activations.cuh"
 #include "common/layouts.cuh"

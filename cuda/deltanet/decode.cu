@@ -148,8 +148,8 @@ INLINE void decode(const Decode& args) {
     __syncthreads();
     int behind = before ? earlier.counts[0] : 0;
     catch_up(rows, earlier, behind);
-    // Once the next product fetches its weights, writing a state takes microseconds. With few sequences a block has time
-    // to write it now, as it is without this token. No earlier kernel of the step touches it, so this need not wait.
+    // Once the next product fetches its weights, writing a state takes microseconds. With few sequences a block has
+    // time to write it now, as it is before this token. No earlier kernel of the step touches it.
     if (TOKENS == 1 && behind == MAX_DEFERRED && after_first == before && gridDim.y <= args.lead) {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) save_row(rows[r], *before, r * TEAMS + threadIdx.x / TEAM);

@@ -1,12 +1,14 @@
 // Products with many rows of 16-bit weights and many tokens, on Hopper: an FFN's gates and ups, or the logits.
 //
-// As in hopper.cu, a tile is BLOCK_N rows of W by BLOCK_M tokens, and a warp has 16 of those rows. But a block stays for
-// tile after tile, and finishes each from its registers. So the ring fills with the next tile meanwhile.
+// As in hopper.cu, a tile is BLOCK_N rows of W by BLOCK_M tokens, and a warp has 16 of those rows. But a block stays
+// for tile after tile, and finishes each from its registers. So the ring fills with the next tile meanwhile.
 //
 // Grid: clusters of two blocks, which take neighbouring tiles of rows, and take turns to fetch x for both.
 // Block: two warpgroups multiply; one warp feeds the ring; one warp finds the norm's scales.
 //
 // With GATING a warp's rows are eight gates and then their ups, so each thread holds both halves of its outputs.
+
+// What gemm/weights.cuh leaves open, and this kernel does not.
 #define BLOCK_N 128
 #define SLABS 1
 #define WEIGHT_BITS 16
@@ -83,7 +85,8 @@ INLINE void feed(const PersistentArgs& args, const Tour& tour, Ring& ring, u32 s
                 copy_weights(corner, step, cursor.stage);
             }
             const u32 target = stages + cursor.stage * STAGE_BYTES + INPUTS_AT;
-            if (turn == blockIdx.x) broadcast_box(target, args.inputs, corner.token, step, ring.full[cursor.stage], 0b11);
+            if (turn == blockIdx.x)
+                broadcast_box(target, args.inputs, corner.token, step, ring.full[cursor.stage], 0b11);
         }
     }
 }
@@ -164,7 +167,8 @@ INLINE void finish_floats(const Epilogue& e, const float (&sums)[BLOCK_M / 2], c
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             if (token + eight * 8 + i % 2 < e.tokens && output + i / 2 * 8 < e.outputs)
-                out[i % 2 * e.out_stride + i / 2 * 8] = sums[4 * eight + i] * (i % 2 ? scale.y : scale.x) + biases[i / 2];
+                out[i % 2 * e.out_stride + i / 2 * 8] =
+                    sums[4 * eight + i] * (i % 2 ? scale.y : scale.x) + biases[i / 2];
     }
 }
 

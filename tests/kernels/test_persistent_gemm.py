@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_products import linear, norm
+from tmcy.backend.gpu import variants
 from tmcy.backend.gpu.persistent_tiling import BLOCK_MS, persistent_tiling
 from tmcy.backend.model_ops import Activation, AddResidual, Gate, Linear, Store
 from tmcy.backend.quantized import Int4
@@ -92,6 +93,18 @@ def test_quantised_gates_are_expanded_for_it_only_above_their_own_kernels_limit(
 
     rig.assert_close(*rig.both(run), slack=32)
     assert len(launched) == on_hopper(rig)
+
+
+@pytest.mark.gpu
+def test_a_models_variants_of_it_are_loaded_before_its_first_step(untyped_rig, launched):
+    side, matrices = untyped_rig.gpu, [(1536, 64, None, SILU), (2048, 64, None, None, True), (2048, 64)]
+    ops, x = side.model_ops(*matrices, max_tokens=300), side.nans(300, 64)
+    for tokens in range(10, 301, 10):
+        ops.project(x[:tokens], Linear(side.nans(1536, 64)), Gate(SILU, side.nans(tokens, 1536)))
+        ops.project(x[:tokens], Linear(side.nans(2048, 64)), Store(side.nans(tokens, 2048, dtype=np.float32)))
+    loaded = {variant for variant in ops.dispatch.variants() if variant.source == "gemm/persistent.cu"}
+    assert loaded == {variants.persistent_gemm(untyped_rig.dtype, tiling) for tiling in launched}
+    assert len(loaded) == 9 * on_hopper(untyped_rig)
 
 
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132])

@@ -53,7 +53,11 @@ class PersistentTiling(NamedTuple):
 def persistent_tiling(
     tokens: int, rows: int, activation: Activation | None, multiprocessors: int
 ) -> PersistentTiling | None:
-    """The tiling that ends soonest, or None where another kernel is as fast."""
+    """The tiling that ends soonest, or None where another kernel is as fast.
+
+    Tokens that fit one tile get one, so that the weights are read once. If each block then has a single tile, staying
+    gains nothing over hopper.cu.
+    """
     if tokens not in (LOGITS_TOKENS if activation is None else GATING_TOKENS):
         return None
     clusters, decoding = multiprocessors // 2, tokens <= BLOCK_MS[-1]
