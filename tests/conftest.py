@@ -64,3 +64,16 @@ def tiny_chat(make_checkpoint: Callable[..., Checkpoint]) -> Checkpoint:
 def smollm2() -> Path:
     """Real weights, from the hub or from the directory that TMCY_TEST_SMOLLM2 names."""
     return locate(os.environ.get("TMCY_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+@pytest.fixture
+def persistent_launches(monkeypatch: pytest.MonkeyPatch) -> list[Any]:
+    """The tilings that the persistent GEMM is launched with, as if the card had six SMs: small matrices are wide."""
+    tilings: list[Any] = []
+    if not why_unavailable():
+        from tmcy.backend.gpu import gemm
+
+        choose, run = gemm.persistent_tiling, gemm.Gemm.run_persistent
+        monkeypatch.setattr(gemm, "persistent_tiling", lambda *sizes: choose(*sizes[:3], 6))
+        monkeypatch.setattr(gemm.Gemm, "run_persistent", lambda *a, **named: tilings.append(a[1]) or run(*a, **named))
+    return tilings

@@ -7,6 +7,8 @@
 // Block: two warpgroups multiply; one warp feeds the ring; one warp finds the norm's scales.
 //
 // With GATING a warp's rows are eight gates and then their ups, so each thread holds both halves of its outputs.
+//
+// With INVARIANT it has the bits that hopper.cu gives a product of one segment.
 
 // What gemm/weights.cuh leaves open, and this kernel does not.
 #define BLOCK_N 128
@@ -14,7 +16,6 @@
 #define WEIGHT_BITS 16
 #define GROUP 128
 #define FLOAT_CODES 0
-#define INVARIANT 0
 #define ADDENDS 0
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
@@ -23,18 +24,24 @@
 struct PersistentArgs {
     TmaDescriptor weights;
     TmaDescriptor inputs;
-    Epilogue epilogue;  // GATE with GATING, else STORE_FLOAT; it may end a norm if the tokens are one tile
+    Epilogue epilogue;  // GATE with GATING, else STORE_FLOAT; it may end a norm
 };
 
 constexpr int MATH_WARPS = BLOCK_N / STRIP, MATH_THREADS = MATH_WARPS * 32;
 constexpr int TILE_OUTPUTS = GATING ? BLOCK_N / 2 : BLOCK_N;
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;  // with GATING, a slab of BLOCK_M rows
-constexpr int SCALES_READY = 1, GROUP_READY = 2;  // named barriers; each warpgroup has one of the latter
+constexpr int GROUP_READY = 1;                    // a named barrier for each warpgroup
 static_assert(BLOCK_M % 32 == 0);
 
 struct Ring {
     Barrier full[STAGES];
     Barrier empty[STAGES];  // for both blocks
+};
+
+// The factors of a tile's tokens.
+struct Scales {
+    alignas(8) float values[BLOCK_M];
+    Barrier full, empty;
 };
 
 struct Corner {
@@ -45,11 +52,13 @@ struct Corner {
 struct Tour {
     uint2 grid;  // of the clusters' tiles: along the rows, and along the tokens
     int tiles, steps;
+    int scalings;  // the first so many tiles bring new scales
 
     INLINE Tour(const Epilogue& e)
         : grid{u32(ceil_div(e.outputs, 2 * TILE_OUTPUTS)), u32(ceil_div(e.tokens, BLOCK_M))},
           tiles(ceil_div(grid.x * grid.y - blockIdx.y, gridDim.y)),
-          steps(e.depth / SLAB_WIDTH) {}
+          steps(e.depth / SLAB_WIDTH),
+          scalings(e.squares && grid.y > 1 ? tiles : 1) {}
 
     INLINE Corner corner(int tile) const {
         const u32 index = tile * gridDim.y + blockIdx.y;
@@ -88,6 +97,17 @@ INLINE void feed(const PersistentArgs& args, const Tour& tour, Ring& ring, u32 s
             if (turn == blockIdx.x)
                 broadcast_box(target, args.inputs, corner.token, step, ring.full[cursor.stage], 0b11);
         }
+    }
+}
+
+// Run by one warp, while each tile is multiplied.
+INLINE void find_scales(const Epilogue& e, const Tour& tour, Scales& scales) {
+    wait_for_inputs();
+#pragma unroll 1
+    for (int tile = 0; tile < tour.scalings; ++tile) {
+        if (tile) scales.empty.wait((tile - 1) % 2);
+        find_token_scales(e, token_tile(e, nullptr, tour.corner(tile).token / BLOCK_M), 1, scales.values);
+        scales.full.arrive();
     }
 }
 
@@ -174,7 +194,7 @@ INLINE void finish_floats(const Epilogue& e, const float (&sums)[BLOCK_M / 2], c
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS + 64, 1) gemm(const __grid_constant__ PersistentArgs args) {
     __shared__ Ring ring;
-    __shared__ alignas(8) float scales[BLOCK_M];
+    __shared__ Scales scales;
     const Epilogue& e = args.epilogue;
     const u32 stages = shared_address(tile_memory());
     const int warp = warp_index();
@@ -182,6 +202,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 64, 1) gemm(const __
     if (threadIdx.x < STAGES) {
         ring.full[threadIdx.x].init(1);
         ring.empty[threadIdx.x].init(2 * MATH_WARPS);
+        if (threadIdx.x == 0) scales.full.init(32), scales.empty.init(MATH_THREADS);
         publish_barriers();
     }
     start_next_kernel();
@@ -191,9 +212,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 64, 1) gemm(const __
         if (lane_index() == 0) feed(args, tour, ring, stages);
         __syncwarp();
     } else if (warp == MATH_WARPS + 1) {
-        wait_for_inputs();
-        find_token_scales(e, token_tile(e, nullptr, 0), 1, scales);
-        pass(SCALES_READY, MATH_THREADS + 32);
+        find_scales(e, tour, scales);
     } else {
         Reader reader{ring, tour.tiles * tour.steps - STAGES};
         wait_for_inputs();
@@ -201,9 +220,10 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS + 64, 1) gemm(const __
         for (int tile = 0; tile < tour.tiles; ++tile) {
             float sums[BLOCK_M / 2];
             reader.multiply(sums, tour.steps, stages, warp);
-            if (tile == 0) wait_at(SCALES_READY, MATH_THREADS + 32);
-            if (GATING) finish_gating(e, sums, scales, tour.corner(tile), warp);
-            else finish_floats(e, sums, scales, tour.corner(tile), warp);
+            if (tile < tour.scalings) scales.full.wait(tile % 2);
+            if (GATING) finish_gating(e, sums, scales.values, tour.corner(tile), warp);
+            else finish_floats(e, sums, scales.values, tour.corner(tile), warp);
+            if (tile + 1 < tour.scalings) scales.empty.arrive();
         }
     }
     leave_cluster_together();

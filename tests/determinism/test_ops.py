@@ -8,6 +8,7 @@ import pytest
 from tests.kernels.paged import NanCache, plan_steps
 from tests.kernels.test_attention import head_norms, shape_of
 from tests.kernels.test_experts import HIDDEN, routed_inputs
+from tests.kernels.test_products import linear, norm
 from tmcy.backend.attention import AttentionParams, QkvLayout
 from tmcy.backend.layouts import StepPlan
 from tmcy.backend.model_ops import (
@@ -94,6 +95,32 @@ def test_products_and_their_epilogues(make_rig, name):
         return run
 
     check_batches(rig, prepare, counts, (4, 4, 8, 8, 32))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_wide_products_keep_their_bits_on_the_persistent_kernel(make_rig, persistent_launches, dtype):
+    rig, hidden, width = make_rig(dtype), 576, 768
+    counts = (1, 9, 65, 129, 256, 257, 2305) if rig.gpu.device.kind == "cuda" else (1, 9)
+    context, residual = rig.normal(max(counts), 64), rig.normal(max(counts), hidden, std=30)
+    residual[::3] /= 16  # so that tokens have different scales
+    output, gate_up, ffn_norm = linear(rig, hidden, 64), linear(rig, 2 * width, hidden, bias=True), norm(rig, hidden)
+
+    def prepare(side):
+        ops = side.model_ops((64, width), (64, hidden), hidden=hidden, max_tokens=max(counts))
+        inputs, w_output, w_gate_up, gamma = map(side.put, (context, output, gate_up, ffn_norm))
+        copy = side.identity(width)
+
+        def run(tokens):
+            normed = ops.project(inputs[-tokens:], w_output, AddResidual(side.put(residual[-tokens:]), gamma))
+            logits = ops.project(normed, w_gate_up, Store(side.nans(tokens, 2 * width, dtype=np.float32)))
+            gated = ops.project(normed, w_gate_up, Gate(Activation.SILU, side.nans(tokens, 2 * width)))
+            return [side.get(logits), side.get(ops.project(gated, copy, Store(side.nans(tokens, width))))]
+
+        return run
+
+    check_batches(rig, prepare, counts, (16, 32))
+    if rig.gpu.device.kind == "cuda" and rig.gpu.device.launcher.target.hopper:
+        assert {tiling.activation for tiling in persistent_launches} == {None, Activation.SILU}
 
 
 @pytest.mark.parametrize("name", ["bf16", "int4", "fp8"])

@@ -83,6 +83,7 @@ def every_variant(target):
         found.append(variants.gemm(target, dtype, tiling, activation))
     if target.hopper:
         persistent = [(BF16, PersistentTiling(256, Activation.SILU, 66)), (FP16, PersistentTiling(160, None, 66))]
+        persistent.append((BF16, PersistentTiling(256, Activation.SILU, 66, invariant=True)))
         found += [variants.persistent_gemm(*each) for each in persistent]
     found += [variants.experts(BF16, Routing(60, 4, True, *sigmoid)) for sigmoid in [(), (True, 1.0, 4, 2)]]
     return [*found, variants.rowwise(FP16), variants.packing(BF16, KernelFormat(4, 32))]

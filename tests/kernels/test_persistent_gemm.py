@@ -15,17 +15,6 @@ SILU = Activation.SILU
 TOKENS = [97, 128, 129, 160, 161, 192, 193, 224, 225, 256, 257, 513, 2305]
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    """The tilings that the persistent kernel has been launched with."""
-    from tmcy.backend.gpu import gemm
-
-    tilings, run = [], gemm.Gemm.run_persistent
-    monkeypatch.setattr(gemm, "persistent_tiling", lambda *sizes: persistent_tiling(*sizes[:3], 6))
-    monkeypatch.setattr(gemm.Gemm, "run_persistent", lambda *a, **named: tilings.append(a[1]) or run(*a, **named))
-    return tilings
-
-
 def on_hopper(rig):
     return rig.gpu.device.launcher.target.hopper
 
@@ -35,7 +24,7 @@ def on_hopper(rig):
     ("hidden", "width", "activation"),
     [(64, 1088, SILU), (576, 704, Activation.GELU_TANH), (192, 768, Activation.CLAMPED_SWIGLU)],
 )
-def test_gating_after_a_norm_that_the_product_before_it_began(rig, launched, hidden, width, activation):
+def test_gating_after_a_norm_that_the_product_before_it_began(rig, persistent_launches, hidden, width, activation):
     """The depths are shorter and longer than the ring, and two of the widths leave a cluster's second block no rows."""
     context, residual = rig.normal(max(TOKENS), 64), rig.normal(max(TOKENS), hidden, std=30)
     residual[::2] /= 16  # so that tokens have different scales
@@ -55,12 +44,14 @@ def test_gating_after_a_norm_that_the_product_before_it_began(rig, launched, hid
     for got, want in zip(*rig.both(run), strict=True):
         rig.assert_close(got, want, slack=32)
     if on_hopper(rig):
-        assert len(launched) == len(TOKENS) and {tiling.block_m for tiling in launched} == set(BLOCK_MS)
+        assert len(persistent_launches) == len(TOKENS) and {tiling.block_m for tiling in persistent_launches} == set(
+            BLOCK_MS
+        )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("vocab", "bias"), [(1283, False), (2056, True)])
-def test_logits_of_any_vocabulary(rig, launched, vocab, bias):
+def test_logits_of_any_vocabulary(rig, persistent_launches, vocab, bias):
     x, head, counts = rig.normal(256, 448), linear(rig, vocab, 448, bias=bias), (129, 161, 224, 255, 256)
 
     def run(side):
@@ -73,11 +64,11 @@ def test_logits_of_any_vocabulary(rig, launched, vocab, bias):
     for got, want in zip(*rig.both(run), strict=True):
         np.testing.assert_allclose(got[:-1], want[:-1], rtol=1e-5, atol=1e-5, equal_nan=False)
         assert np.isnan(got[-1]).all(), "wrote past the last token"
-    assert len(launched) == len(counts) * on_hopper(rig)
+    assert len(persistent_launches) == len(counts) * on_hopper(rig)
 
 
 @pytest.mark.gpu
-def test_quantised_gates_are_expanded_for_it_only_above_their_own_kernels_limit(fine_rig, launched):
+def test_quantised_gates_are_expanded_for_it_only_above_their_own_kernels_limit(fine_rig, persistent_launches):
     rig, format, width = fine_rig, Int4(), 768
     x, values = rig.normal(513, 256), rig.normal(2 * width, 256, std=1 / 16)
 
@@ -92,18 +83,18 @@ def test_quantised_gates_are_expanded_for_it_only_above_their_own_kernels_limit(
         return np.concatenate(results)
 
     rig.assert_close(*rig.both(run), slack=32)
-    assert len(launched) == on_hopper(rig)
+    assert len(persistent_launches) == on_hopper(rig)
 
 
 @pytest.mark.gpu
-def test_a_models_variants_of_it_are_loaded_before_its_first_step(untyped_rig, launched):
+def test_a_models_variants_of_it_are_loaded_before_its_first_step(untyped_rig, persistent_launches):
     side, matrices = untyped_rig.gpu, [(1536, 64, None, SILU), (2048, 64, None, None, True), (2048, 64)]
     ops, x = side.model_ops(*matrices, max_tokens=300), side.nans(300, 64)
     for tokens in range(10, 301, 10):
         ops.project(x[:tokens], Linear(side.nans(1536, 64)), Gate(SILU, side.nans(tokens, 1536)))
         ops.project(x[:tokens], Linear(side.nans(2048, 64)), Store(side.nans(tokens, 2048, dtype=np.float32)))
     loaded = {variant for variant in ops.dispatch.variants() if variant.source == "gemm/persistent.cu"}
-    assert loaded == {variants.persistent_gemm(untyped_rig.dtype, tiling) for tiling in launched}
+    assert loaded == {variants.persistent_gemm(untyped_rig.dtype, tiling) for tiling in persistent_launches}
     assert len(loaded) == 9 * on_hopper(untyped_rig)
 
 

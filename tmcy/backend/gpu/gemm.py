@@ -20,7 +20,7 @@ from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, coveri
 from tmcy.backend.gpu.tma import paired_map, run_map, tile_map, token_map
 from tmcy.backend.interface import Arena
 from tmcy.backend.layouts import Array
-from tmcy.backend.model_ops import Activation, Linear, Norm
+from tmcy.backend.model_ops import Activation, Linear, MatrixShape, Norm
 from tmcy.backend.quantized import Quantized
 from tmcy.backend.rounding import ceil_div
 
@@ -113,9 +113,11 @@ class Gemm:
             return hopper_tiling(problem, self._card.multiprocessors)
         return portable_tiling(problem, self._card)
 
-    def persistent_tiling(self, tokens: int, rows: int, activation: Activation | None) -> PersistentTiling | None:
+    def persistent_tiling(self, tokens: int, matrix: MatrixShape) -> PersistentTiling | None:
         """None unless the persistent kernel is the best for this gating, or without an activation, these logits."""
-        return persistent_tiling(tokens, rows, activation, self._card.multiprocessors) if self._hopper else None
+        if not self._hopper:
+            return None
+        return persistent_tiling(tokens, matrix.outputs, matrix.activation, self._card.multiprocessors)
 
     def plan(self, problem: GemmProblem, activation: Activation) -> GemmPlan:
         tiling = self.tiling(problem)

@@ -98,7 +98,7 @@ class GemmDispatch:
             return None
         if matrix.activation is None and not matrix.gives_logits:
             return None
-        return self.gemm.persistent_tiling(tokens, matrix.outputs, matrix.activation)
+        return self.gemm.persistent_tiling(tokens, matrix)
 
     def project(self, x: Operand, linear: Linear, epilogue: Epilogue, addend: LoraAddend | None = None) -> Operand:
         rows = x.array if isinstance(x, (Normed, Gated)) else x
@@ -171,7 +171,7 @@ class GemmDispatch:
         return Normed(stream, norm, begins) if norm else stream
 
     def _on_persistent_gemm(self, x: Operand, linear: Linear, out: Array, tiling: PersistentTiling) -> Array:
-        ends = _split_norm(x) if len(out) <= tiling.block_m else None  # the kernel finds one tile's scales
+        ends = _split_norm(x)
         rows = self._arrange(ends.scaled if ends else self._evaluate(x), linear)
         plain = self._in_16_bits(linear)
         self.gemm.run_persistent(tiling, rows, plain, out, ends=ends, fresh_weights=plain is not linear)

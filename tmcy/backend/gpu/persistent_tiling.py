@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from tmcy.backend.gpu.slabs import ALIGNMENT_BYTES, SLAB_ROW_BYTES
@@ -24,6 +25,7 @@ class PersistentTiling(NamedTuple):
     block_m: int
     activation: Activation | None
     clusters: int
+    invariant: bool = False
 
     @property
     def block_n(self) -> int:
@@ -50,6 +52,7 @@ class PersistentTiling(NamedTuple):
         return 0 if self.activation is None else self.block_m * SLAB_ROW_BYTES
 
 
+@cache
 def persistent_tiling(
     tokens: int, rows: int, activation: Activation | None, multiprocessors: int
 ) -> PersistentTiling | None:

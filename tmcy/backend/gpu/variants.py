@@ -68,7 +68,8 @@ def gemm(target: Target, dtype: np.dtype, tiling: Tiling, activation: Activation
 
 def persistent_gemm(dtype: np.dtype, tiling: PersistentTiling) -> Variant:
     gating = {"GATING": tiling.activation is not None, "ACTIVATION": tiling.activation or 0}
-    return _typed("gemm/persistent.cu", dtype, BLOCK_M=tiling.block_m, STAGES=tiling.stages, **gating)
+    sizes = {"BLOCK_M": tiling.block_m, "STAGES": tiling.stages}
+    return _typed("gemm/persistent.cu", dtype, INVARIANT=tiling.invariant, **sizes, **gating)
 
 
 @cache

@@ -7,12 +7,14 @@ from tmcy.backend.gpu.device import CudaDevice
 from tmcy.backend.gpu.gemm import Gemm, TokenLimits
 from tmcy.backend.gpu.invariant.attention import InvariantAttentionOps
 from tmcy.backend.gpu.invariant.tiling import hopper_tiling, portable_tiling
+from tmcy.backend.gpu.kernel_format import KernelFormat
 from tmcy.backend.gpu.model_ops import CudaModelOps
+from tmcy.backend.gpu.persistent_tiling import PersistentTiling
 from tmcy.backend.gpu.tiling import HOPPER_BLOCK_MS, GemmProblem, Tiling, covering
 from tmcy.backend.interface import Arena
 from tmcy.backend.invariance import InvariantDevice, covered
 from tmcy.backend.latent_attention import LatentShape
-from tmcy.backend.model_ops import Activation, GemmShapes
+from tmcy.backend.model_ops import GemmShapes, MatrixShape
 
 TOKEN_COUNTS = (*HOPPER_BLOCK_MS, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)  # that tilings are chosen for
 
@@ -28,8 +30,11 @@ class InvariantGemm(Gemm):
         problem = problem._replace(m=covering(TOKEN_COUNTS, problem.m))
         return (hopper_tiling if self._hopper else portable_tiling)(problem, self._launcher.multiprocessors)
 
-    def persistent_tiling(self, tokens: int, rows: int, activation: Activation | None) -> None:
-        """That kernel has no segments."""
+    def persistent_tiling(self, tokens: int, matrix: MatrixShape) -> PersistentTiling | None:
+        """That kernel sums in one segment."""
+        tiling = super().persistent_tiling(tokens, matrix)
+        problem = GemmProblem(tokens, matrix.outputs, matrix.inputs, KernelFormat.of(matrix.format))
+        return tiling._replace(invariant=True) if tiling and self.tiling(problem).segments == 1 else None
 
     def square_width(self, tiling: Tiling) -> int:
         return 64 if self._hopper else 32
