@@ -151,7 +151,6 @@ extern "C" __global__ void add_logits(const __grid_constant__ AddLogitsArgs args
 
 struct PlaceArgs {
     const Half* x;
-    const Sample* samples;  // the rows to take, or null for all
     Half* out;
     RowNorm norm;
     int normed;
@@ -163,7 +162,7 @@ struct PlaceArgs {
 // Copies rows, normed or not, into some of the columns of wider ones. A block owns a row.
 extern "C" __global__ void place(const __grid_constant__ PlaceArgs args) {
     take_turn();
-    const Half* row = args.x + i64(args.samples ? args.samples[blockIdx.x].token : blockIdx.x) * args.width;
+    const Half* row = args.x + i64(blockIdx.x) * args.width;
     Half* out = args.out + i64(blockIdx.x) * args.out_width + args.first_column;
     if (args.normed)
         HeldNorm(args.norm, args.width).apply({row, args.width}, [&](int column, const float (&y)[8]) {

@@ -29,6 +29,21 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedArgs args) {
     });
 }
 
+struct GatherArgs {
+    const Half* x;
+    const Sample* samples;
+    Half* out;
+    int width;
+};
+
+// out[i] = x[samples[i].token]
+extern "C" __global__ void gather(const __grid_constant__ GatherArgs args) {
+    take_turn();
+    const Half* row = args.x + i64(args.samples[blockIdx.x].token) * args.width;
+    Half* out = args.out + i64(blockIdx.x) * args.width;
+    for_each_chunk<2>(args.width, [&](int column) { store(out + column, load<8>(row + column)); });
+}
+
 // Where a kernel's rows go. The first `coded_rows` become FP8 inputs for cuBLASLt: stored like FP8
 // weights (gemm/formats.cuh), with a scale for each 128 numbers. That needs Hopper and whole units.
 struct Sink {

@@ -40,6 +40,17 @@ def test_norm_of_all_rows_and_of_sampled_ones(rig, tokens, width):
     rig.assert_close(*rig.both(run), slack=0.01)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (5, 8256), (300, 576)])
+def test_gathering_the_samples_rows(rig, rows, width):
+    x, samples = rig.normal(40, width), rig.rng.integers(40, size=(rows, 4), dtype=np.int32)
+
+    def run(side):
+        side.model_ops().gather(side.put(x), side.put(samples), out=(out := side.nans(rows + 1, width))[:rows])
+        return side.get(out)
+
+    np.testing.assert_array_equal(*rig.both(run))
+
+
 @pytest.mark.parametrize("weighted", [True, False], ids=["centred", "weightless"])
 def test_norms_with_an_offset_work_in_place(rig, weighted):
     x, norm = rig.normal(5, 8256, std=100), Norm(rig.normal(8256, std=0.01) if weighted else None, 1e-5, weighted)

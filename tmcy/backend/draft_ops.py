@@ -61,8 +61,8 @@ class DraftOps(Protocol):
     def add_logits(self, terms: Array, *, out: Array) -> None:
         """Add float32 `terms` to the first columns of `out`."""
 
-    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
-        """Write norm(x), or with `samples` that of their tokens' rows, to the `part`-th run of columns of `out`."""
+    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None) -> None:
+        """Write norm(x) to the `part`-th run of columns of `out`."""
 
     def map_logits(self, logits: Array, sources: Array, *, out: Array) -> None:
         """out[:, i] = logits[:, sources[i]], or -inf where that is negative. `sources` are whole float32 numbers."""

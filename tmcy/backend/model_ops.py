@@ -230,6 +230,9 @@ class ModelOps(Protocol):
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
         """out = norm(x), in place or not; or with `samples` (as in `StepPlan`), the norm of those tokens' rows."""
 
+    def gather(self, x: Array, samples: Array, *, out: Array) -> None:
+        """out = the rows of the tokens that `samples` names."""
+
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
         """x = factor × x, and then, unless `cap` is 0, cap × tanh(x / cap). x may be float32."""
 

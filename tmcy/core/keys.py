@@ -37,6 +37,12 @@ PLANS = Key[Sequence[StepPlan]]("plans")
 HIDDEN_STATES = Key[Array]("hidden_states")
 """The residual stream, [tokens, hidden]."""
 
+SAMPLED_STATES = Key[Array]("sampled_states")
+"""FORWARD: the stream after the last layer, a row for each of `SAMPLES`, if the step finishes no other rows."""
+
+HAS_OUTPUTS = Key[bool]("has_outputs")
+"""FORWARD, in a step with prompts: whether UNPREP will read the stream."""
+
 LOGITS = Key[Array]("logits")
 """The model's own logits, a row for each of `SAMPLES`."""
 

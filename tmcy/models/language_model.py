@@ -8,7 +8,7 @@ from tmcy.backend.interface import Arena, Device
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
 from tmcy.core.cache_spec import CacheSpec, LayerCache
-from tmcy.core.keys import DRAFTS, HIDDEN_STATES, HOST_ROWS, LOGITS, PLANS, SAMPLES
+from tmcy.core.keys import DRAFTS, HAS_OUTPUTS, HIDDEN_STATES, HOST_ROWS, LOGITS, PLANS, SAMPLED_STATES, SAMPLES
 from tmcy.core.speculative_config import SpeculativeConfig
 from tmcy.core.tensor_map import TensorMap
 from tmcy.generation import Generation
@@ -16,7 +16,7 @@ from tmcy.generation.guided_decoding import Grammars
 from tmcy.models.drafters import Drafter, Target, make_drafter
 from tmcy.models.drafters.cost import draft_policy
 from tmcy.models.input_processor import InputProcessor
-from tmcy.models.lora.selector import MODEL_OPS, AdapterSelector
+from tmcy.models.lora.selector import HAS_ADAPTERS, MODEL_OPS, AdapterSelector
 from tmcy.models.output_processor import OutputProcessor
 from tmcy.models.transformer import Transformer
 from tmcy.models.weights.model_weights import ModelWeights
@@ -117,8 +117,7 @@ class LanguageModel:
         env[LOGITS] = self._outputs.logits[: len(env[SAMPLES])]
         if stages & Stage.TARGET:
             self.run(BatchOp.PREPARE, phase, env)
-            hooks = [self._outputs.layer_hooks(env[HOST_ROWS]), self._drafter.layer_hooks if self._drafter else {}]
-            self.transformer.forward(env[HIDDEN_STATES], env[PLANS], ops=env[MODEL_OPS], layer_hooks=hooks)
+            self._forward(env)
         if stages & Stage.HEAD:
             self._outputs.run(BatchOp.FORWARD, phase, env)
         if stages & Stage.VERIFY:
@@ -126,3 +125,13 @@ class LanguageModel:
             self.transformer.commit(env[PLANS], self.generation.state.lengths)
         if stages & Stage.DRAFT and self._drafter:
             self._drafter.draft(env[DRAFTS], env)
+
+    def _forward(self, env: TensorMap) -> None:
+        """Where most tokens sample nothing, they skip the end of the last layer. LoRA groups all of a step's tokens."""
+        model, stream, plans = self.transformer, env[HIDDEN_STATES], env[PLANS]
+        hooks = [self._outputs.layer_hooks(env[HOST_ROWS]), self._drafter.layer_hooks if self._drafter else {}]
+        few_samples = len(plans[0].prefill_work) and 2 * len(env[SAMPLES]) <= len(stream)
+        if few_samples and not (env[HAS_OUTPUTS] or env[HAS_ADAPTERS] or any(model.layers in each for each in hooks)):
+            env[SAMPLED_STATES] = model.forward_samples(stream, plans, hooks)
+        else:
+            model.forward(stream, plans, ops=env[MODEL_OPS], layer_hooks=hooks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,11 +12,11 @@ from tmcy.backend.interface import Arena, Device, SamplingOps
 from tmcy.backend.layouts import Array, Row
 from tmcy.backend.pooling import PoolRun
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import COPY, HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, SAMPLES, SLOTS
+from tmcy.core.keys import COPY, HIDDEN_STATES, HOST_ROWS, NEW_REQUESTS, SAMPLED_STATES, SAMPLES, SLOTS
 from tmcy.core.mirror import Mirror
 from tmcy.core.request import OutputBuffers, OutputRanges
 from tmcy.core.tensor_map import Key, TensorMap
-from tmcy.models.transformer import Transformer
+from tmcy.models.transformer import LayerHooks, Transformer
 from tmcy.runtime.phase import Phase, TransferSize
 
 OVERFLOWED_SLOTS = Key[list[int]]("overflowed_slots")
@@ -59,6 +59,8 @@ class OutputProcessor:
                 if spec.output_ranges.bounds:
                     self._requests[slot] = _Outputs(spec.output_ranges, state.outputs)
                     env[COPY].stage(self._overflowed.device_address + 4 * slot, bytes(4))
+        elif op is BatchOp.FORWARD and SAMPLED_STATES in env:
+            self._project(env[SAMPLED_STATES], len(env[SAMPLES]))
         elif op is BatchOp.FORWARD:
             self._project(env[HIDDEN_STATES], len(env[SAMPLES]), env[SAMPLES])
         elif op is BatchOp.UNPREP:
@@ -75,7 +77,7 @@ class OutputProcessor:
             left = [slot for slot in env[SLOTS] if self._requests.pop(slot, None)]
             env[OVERFLOWED_SLOTS] = [slot for slot in left if self._overflowed.host[slot]]
 
-    def layer_hooks(self, rows: Sequence[Row]) -> dict[int, Callable[[Array], None]]:
+    def layer_hooks(self, rows: Sequence[Row]) -> LayerHooks:
         """For `Transformer.forward`: they write the hidden states of inner layers for the rows that want them."""
         wanting = [row for row in rows if row.slot in self._requests and self._requests[row.slot].buffers.layers]
         return {depth: partial(self._write_layer, wanting, depth) for depth in range(self._model.layers) if wanting}

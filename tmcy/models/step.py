@@ -32,6 +32,10 @@ class Buffers(dict[Scratch, Array]):
         view = self[scratch] = self._memory[scratch.name][: self._tokens * scratch.width].reshape(-1, scratch.width)
         return view
 
+    def resized(self, tokens: int, memory: Mapping[str, Array]) -> Buffers:
+        """For fewer tokens, and with other memory for some names."""
+        return Buffers({**self._memory, **memory}, tokens)
+
 
 @dataclass
 class Step:

@@ -17,9 +17,13 @@ from tmcy.checkpoint.tensors import WIDTH_UNIT
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.cache_spec import LayerCache, PagedCacheSpec, RecurrentCacheSpec
 from tmcy.models.heads import LMHeadBlock, PoolingHeadBlock
+from tmcy.models.last_layer import LastLayer
 from tmcy.models.layers.deltanet import DeltaNetBlock
 from tmcy.models.step import Buffers, Step
 from tmcy.models.weights.model_weights import ModelWeights
+
+LayerHooks = Mapping[int, Callable[[Array], None]]
+"""By layer, what to call with the residual stream that enters it. One past the last layer gets the result."""
 
 
 class Transformer:
@@ -109,6 +113,7 @@ class Transformer:
             for rope, shape in declared.ropes
         ]
         self._norms = [*(branch.pre_norm for branch in decoder.branches), None]
+        self._last_layer = LastLayer(decoder, self.residual, arena, samples)
 
     def bind_caches(self, caches: Sequence[LayerCache]) -> None:
         """Give the layers their memory: one entry for each of `cache_specs`."""
@@ -141,25 +146,20 @@ class Transformer:
         plans: Sequence[StepPlan],
         *,
         ops: ModelOps | None = None,
-        layer_hooks: Sequence[Mapping[int, Callable[[Array], None]]] = (),
+        layer_hooks: Sequence[LayerHooks] = (),
         first_input: Operand | None = None,
     ) -> None:
         """Run every layer over what `embed` gave, in place. `plans` has one plan for each cache group.
 
         Args:
-            layer_hooks: tables, by layer, of what to call with the stream that enters it. One past the last
-                layer gets the result.
             first_input: what the first mixer reads, if not the stream.
         """
-        step, norms = self.begin_step(residual, plans, ops), iter(self._norms)
-        x = Normed(residual, first) if (first := next(norms)) else residual
-        x = x if first_input is None else first_input
-        for index, layer in enumerate([*self._decoder.layers, []]):
-            for hooks in layer_hooks:
-                if index in hooks:
-                    hooks[index](residual)
-            for branch in layer:
-                x = branch.forward(x, step, next(norms))
+        self._run_layers(self.layers, self.begin_step(residual, plans, ops), layer_hooks, first_input)
+
+    def forward_samples(self, residual: Array, plans: Sequence[StepPlan], layer_hooks: Sequence[LayerHooks]) -> Array:
+        """Like `forward`, but return only the samples' rows of the result. `residual` is left unfinished."""
+        step = self.begin_step(residual, plans)
+        return self._last_layer.forward(self._run_layers(self.layers - 1, step, layer_hooks), step)
 
     def begin_step(self, residual: Array, plans: Sequence[StepPlan], ops: ModelOps | None = None) -> Step:
         """Compute the rotary angles, and gather what the blocks need."""
@@ -193,6 +193,21 @@ class Transformer:
         """See `PoolingHeadBlock.forward`. It needs no other rank."""
         assert isinstance(self._decoder.head, PoolingHeadBlock)
         self._decoder.head.forward(self.pooling_ops, vectors)
+
+    def _run_layers(
+        self, count: int, step: Step, layer_hooks: Sequence[LayerHooks], first_input: Operand | None = None
+    ) -> Operand:
+        """Run the first `count` layers, and return what the next would read."""
+        norms = iter(self._norms)
+        x = Normed(step.residual, first) if (first := next(norms)) else step.residual
+        x = x if first_input is None else first_input
+        for index, layer in enumerate([*self._decoder.layers[:count], []]):
+            for hooks in layer_hooks:
+                if index in hooks:
+                    hooks[index](step.residual)
+            for branch in layer:
+                x = branch.forward(x, step, next(norms))
+        return x
 
     def _step(self, residual: Array, plans: Sequence[StepPlan], ops: ModelOps, rotary: Sequence[Array]) -> Step:
         return Step(

@@ -31,7 +31,7 @@ cdef struct BatchDescriptor:
     int stages
     Shape shape
     int drafts
-    bint processed, logprobs, guided, adapters
+    bint processed, logprobs, guided, adapters, outputs
 
 
 cdef struct CapturedGraph:
@@ -220,9 +220,11 @@ cdef class StepLoop:
     cdef int launch(self, Phase phase, int stages) except -1 nogil:
         cdef ScheduledStep* step = &phase.step
         cdef BatchDescriptor descriptor = BatchDescriptor(
-            phase.index, stages, step.shape, 0, False, False, False, False
+            phase.index, stages, step.shape, 0, False, False, False, False, False
         )
-        descriptor.adapters = step.has_adapters and (stages & TARGET) != 0
+        if stages & TARGET:
+            descriptor.adapters = step.has_adapters
+            descriptor.outputs = step.has_outputs and step.shape.prefill_items > 0  # a decode step is the same without
         if stages & VERIFY:
             descriptor.processed, descriptor.guided = step.processed, step.guided
             descriptor.logprobs, descriptor.drafts = step.logprob_entries > 0, step.drafts

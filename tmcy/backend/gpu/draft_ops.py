@@ -93,12 +93,11 @@ class CudaDraftOps:
             out_stride=out.shape[1],
         )
 
-    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
+    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None) -> None:
         self._kernel("place")(
             (len(out),),
             norm_threads(x),
             x=x,
-            samples=samples,
             out=out,
             normed=norm is not None,
             width=x.shape[1],

@@ -66,6 +66,9 @@ class CudaModelOps:
     def normalize(self, x: Array, norm: Norm, *, out: Array, samples: Array | None = None) -> None:
         self.dispatch.rowwise.normalize(x, norm, out, samples=samples)
 
+    def gather(self, x: Array, samples: Array, *, out: Array) -> None:
+        self.dispatch.rowwise.gather(x, samples, out)
+
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
         self.dispatch.rowwise.scale(x, factor, cap)
 

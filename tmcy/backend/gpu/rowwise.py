@@ -63,6 +63,10 @@ class Rowwise:
     def normalize(self, x: Array, norm: Norm, out: Array, fp8: Fp8Rows | None = None, samples: Array = None) -> None:
         self._launch("normalize", norm_threads(out), out, fp8, x=x, samples=samples, **norm_fields(norm))
 
+    def gather(self, x: Array, samples: Array, out: Array) -> None:
+        kernel = self._launcher.kernel(self.variant, "gather")
+        kernel((len(out),), threads_for(out), x=x, samples=samples, out=out, width=out.shape[1])
+
     def gate(self, x: Gated, out: Array, fp8: Fp8Rows | None = None) -> None:
         ups, first_up = (x.array, out.shape[1]) if x.ups is None else (x.ups, x.first_up)
         strides = {"gate_stride": x.array.shape[1], "up_stride": ups.shape[1]}

@@ -97,9 +97,9 @@ class ReferenceDraftOps(Queueing):
         out[:, : terms.shape[1]] += terms
 
     @queued
-    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None, samples: Array = None) -> None:
+    def place(self, x: Array, *, out: Array, part: int = 0, norm: Norm | None = None) -> None:
         width = x.shape[1]
-        out[:, part * width : (part + 1) * width] = rms_norm(x if samples is None else x[samples[:, 0]], norm)
+        out[:, part * width : (part + 1) * width] = rms_norm(x, norm)
 
     @queued
     def map_logits(self, logits: Array, sources: Array, *, out: Array) -> None:

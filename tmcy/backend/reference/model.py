@@ -103,6 +103,10 @@ class ReferenceModelOps(Queueing):
         out[...] = rms_norm(x if samples is None else x[samples[:, 0]], norm)
 
     @queued
+    def gather(self, x: Array, samples: Array, *, out: Array) -> None:
+        out[...] = x[samples[:, 0]]
+
+    @queued
     def scale(self, x: Array, factor: float, *, cap: float = 0.0) -> None:
         x *= np.float32(factor)
         if cap:

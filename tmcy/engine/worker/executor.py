@@ -12,7 +12,7 @@ from tmcy.backend.interface import Arena, Device, Handle
 from tmcy.backend.layouts import Row, SharedPrefixes, SplitPolicy, StepPlan
 from tmcy.comm.host_comm import HostComm
 from tmcy.core.batch_op import BatchOp
-from tmcy.core.keys import COPY, DRAFTS, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
+from tmcy.core.keys import COPY, DRAFTS, HAS_OUTPUTS, HOST_ROWS, NEW_REQUESTS, PLANS, ROWS, SAMPLES, SLOTS, NewRequest
 from tmcy.core.mirror import Mirror
 from tmcy.core.request import RequestState
 from tmcy.core.sampling_params import MAX_PACKED_BYTES
@@ -146,7 +146,7 @@ class ModelExecutor:
         env[PLANS] = [StepPlan(**arrays, blocks=table, max_query_tokens=shape["query_tokens"]) for table in tables]
         env[FEATURES] = Features(descriptor["processed"], descriptor["logprobs"], descriptor["guided"])
         env[DRAFTS] = descriptor["drafts"]
-        env[HAS_ADAPTERS] = descriptor["adapters"]
+        env[HAS_ADAPTERS], env[HAS_OUTPUTS] = descriptor["adapters"], descriptor["outputs"]
         self.model.run_stages(descriptor["stages"], phase, env)
 
     def constrain(self, phase: int, rows: Sequence[Record], step_rows: int) -> tuple[list[int], list[int]]:

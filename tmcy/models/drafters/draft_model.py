@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tmcy.backend.layouts import Array, StepPlan
+from tmcy.backend.layouts import StepPlan
 from tmcy.checkpoint.fields import CheckpointError, read_json
 from tmcy.core.keys import PLANS
 from tmcy.core.tensor_map import TensorMap
@@ -14,7 +14,7 @@ from tmcy.models.config import ModelConfig, read_config
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.passes import DraftPasses
 from tmcy.models.layers.deltanet import DeltaNet
-from tmcy.models.transformer import Transformer
+from tmcy.models.transformer import LayerHooks, Transformer
 from tmcy.models.weights.model_weights import ModelWeights
 
 _MOST_PADDING_IDS = 1024
@@ -24,7 +24,7 @@ _MOST_PADDING_IDS = 1024
 class DraftModel:
     """The model follows the target through the step's own tokens, and then decodes ahead of it."""
 
-    layer_hooks: Mapping[int, Callable[[Array], None]] = {}
+    layer_hooks: LayerHooks = {}
 
     def __init__(self, weights: ModelWeights, target: Target) -> None:
         self._passes, self._history = DraftPasses(weights, target), target.state.history

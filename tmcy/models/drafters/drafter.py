@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +9,7 @@ from tmcy.backend.draft_ops import DraftOps
 from tmcy.backend.interface import Arena, Device, SamplingOps
 from tmcy.backend.layouts import Array, SlotState
 from tmcy.core.tensor_map import TensorMap
-from tmcy.models.transformer import Transformer
+from tmcy.models.transformer import LayerHooks, Transformer
 from tmcy.models.weights.model_weights import ModelWeights
 
 
@@ -40,11 +39,11 @@ class Drafter(Protocol):
 
     Attributes:
         model: its own layers, whose caches the engine keeps beside the target's; or None.
-        layer_hooks: by layer of the target, what to call with the residual stream that enters it.
+        layer_hooks: its only way to read the target's residual stream.
     """
 
     model: Transformer | None
-    layer_hooks: Mapping[int, Callable[[Array], None]]
+    layer_hooks: LayerHooks
 
     def draft(self, count: int, env: TensorMap) -> None:
         """Write `count` drafts after each sequence's newest token.

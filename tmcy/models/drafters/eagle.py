@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 from tmcy.backend.layouts import Array, StepPlan
 from tmcy.backend.model_ops import Norm, Operand
@@ -13,7 +13,7 @@ from tmcy.models.drafters.context_attention import ContextAttentionBlock
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.drafters.passes import DraftPasses
 from tmcy.models.layers.embedding import EmbeddingBlock
-from tmcy.models.transformer import Transformer
+from tmcy.models.transformer import LayerHooks, Transformer
 from tmcy.models.weights.model_weights import ModelWeights
 
 
@@ -30,7 +30,7 @@ class EagleDrafter(ABC):
         norm_output: the state that a later draft starts from has had the final norm.
     """
 
-    layer_hooks: Mapping[int, Callable[[Array], None]] = {}
+    layer_hooks: LayerHooks
 
     def __init__(
         self,
@@ -59,14 +59,14 @@ class EagleDrafter(ABC):
             plans = passes.plan(env, count, index=index, shift=1)
             rows = len(samples := plans[0].samples)
             if index == 0:  # that of the position before the newest token
-                self._target.draft_ops.place(self._state, out=(state := passes.hidden[:rows]), samples=samples)
+                passes.model.ops.gather(self._state, samples, out=(state := passes.hidden[:rows]))
             self._forward(state, plans)
             passes.sample(passes.logits(rows), samples, env)
             state = (passes.hidden if self._norm_output else passes.model.residual)[:rows]
 
     @abstractmethod
     def _read_target(self, *, out: Array) -> None:
-        """Write the state of each of the step's tokens."""
+        """Write the state of each of the step's tokens, from what `layer_hooks` have kept."""
 
     @abstractmethod
     def _begin_stream(self, state: Array, pair: Array, *, out: Array) -> Operand:

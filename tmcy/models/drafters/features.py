@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from tmcy.backend.model_ops import Linear, Norm
 from tmcy.checkpoint.tensors import Part, Share
 from tmcy.models.drafters.drafter import Target
 from tmcy.models.layers.embedding import Embedding, EmbeddingBlock
+from tmcy.models.transformer import LayerHooks
 from tmcy.models.weights.builder import WeightBuilder
 
 
@@ -59,7 +60,7 @@ class Features:
     def __init__(self, spec: FeatureInput, target: Target, norms: Sequence[Norm | None] = ()) -> None:
         stream, self._ops = target.model.residual, target.draft_ops
         self.rows = target.arena.empty((len(stream), len(spec.feature_layers) * spec.feature_width), stream.dtype)
-        self.layer_hooks: Mapping[int, Callable[[Array], None]] = {
+        self.layer_hooks: LayerHooks = {
             layer: partial(self._keep, part, norms[part] if norms else None)
             for part, layer in enumerate(spec.feature_layers)
         }

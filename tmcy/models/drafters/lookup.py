@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-
-from tmcy.backend.layouts import Array
 from tmcy.core.keys import ROWS
 from tmcy.core.tensor_map import TensorMap
 from tmcy.models.drafters.drafter import Target
-from tmcy.models.transformer import Transformer
+from tmcy.models.transformer import LayerHooks, Transformer
 
 
 class Lookup:
     """Finds the longest earlier occurrence of the sequence's end, and drafts what followed it."""
 
     model: Transformer | None = None
-    layer_hooks: Mapping[int, Callable[[Array], None]] = {}
+    layer_hooks: LayerHooks = {}
 
     def __init__(self, target: Target) -> None:
         self._ops, self._state = target.draft_ops, target.state

@@ -64,9 +64,10 @@ class Mtp(EagleDrafter):
         assert isinstance(block, MtpInputBlock)
         super().__init__(weights, target, target.weights.decoder.embedding, block.pair_norms, norm_output=True)
         self._fc, self._input_norm = block.fc, weights.decoder.branches[0].pre_norm
+        self.layer_hooks = {target.model.layers: lambda x: target.model.final_norm(x, out=self._state[: len(x)])}
 
     def _read_target(self, *, out: Array) -> None:
-        self._target.model.final_norm(self._target.model.residual[: len(out)], out=out)
+        """The hook has written them."""
 
     def _begin_stream(self, state: Array, pair: Array, *, out: Array) -> Operand:
         assert self._input_norm is not None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tmcy.backend.attention import AttentionParams, AttentionShape, HeadNorms, ProjectionNorms, QkvLayout
-from tmcy.backend.model_ops import Epilogue, Linear, Operand, Store
+from tmcy.backend.model_ops import Linear, Operand, Store
 from tmcy.checkpoint.fields import CheckpointError
 from tmcy.checkpoint.formats import Grouped
 from tmcy.checkpoint.tensors import Part, Share
+from tmcy.models.layers.mixer import MixerBlock
 from tmcy.models.rope import RopeConfig
 from tmcy.models.step import Scratch, Step
 from tmcy.models.weights.builder import WeightBuilder
@@ -159,7 +160,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class AttentionBlock:
+class AttentionBlock(MixerBlock):
     """`ops`, `rope` and `cache` are indices into a `Step`."""
 
     qkv: Linear
@@ -173,7 +174,7 @@ class AttentionBlock:
     squares: Scratch
     context: Scratch
 
-    def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+    def mix(self, x: Operand, step: Step) -> None:
         attention, cache, context = step.attention_ops[self.ops], step.caches[self.cache], step.buffers[self.context]
         qkv = step.ops.project(x, self.qkv, Store(step.buffers[self.projected]))
         if self.projection_norms:
@@ -183,7 +184,6 @@ class AttentionBlock:
             attention.normalize_projections(qkv, squares, self.projection_norms)
         rotary = None if self.rope is None else step.rotary[self.rope]
         attention.attend(qkv, self.params, rotary, cache.blocks, step.plans[cache.group], out=context)
-        return step.summed(step.ops.project, context, self.output, epilogue=epilogue)
 
 
 def _interleaved(queries: Share, keys: Share, group: int) -> list[Share]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from tmcy.backend.deltanet import DeltaNetMemory, DeltaNetParams, DeltaNetShape
 from tmcy.backend.layouts import Array, StepPlan
-from tmcy.backend.model_ops import Epilogue, Linear, Operand, Store
+from tmcy.backend.model_ops import Linear, Operand, Store
 from tmcy.backend.rounding import round_up
 from tmcy.checkpoint.formats import Unquantized
 from tmcy.checkpoint.tensors import WIDTH_UNIT, Part, Share
+from tmcy.models.layers.mixer import MixerBlock
 from tmcy.models.step import Scratch, Step
 from tmcy.models.weights.builder import WeightBuilder
 from tmcy.models.weights.sharding import share
@@ -78,7 +79,7 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
-class DeltaNetBlock:
+class DeltaNetBlock(MixerBlock):
     """`ops` and `cache` are indices into a `Step`.
 
     Attributes:
@@ -97,7 +98,7 @@ class DeltaNetBlock:
     gates: Scratch
     context: Scratch
 
-    def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+    def mix(self, x: Operand, step: Step) -> None:
         context = step.buffers[self.context]
         step.ops.project(x, self.projection, Store(projected := step.buffers[self.projected]))
         gates = projected
@@ -106,7 +107,6 @@ class DeltaNetBlock:
         step.deltanet_ops[self.ops].mix(
             projected, gates[:, self.gate_columns], self.params, *self._memory_and_plan(step), out=context
         )
-        return step.summed(step.ops.project, context, self.output, epilogue=epilogue)
 
     def commit(self, step: Step, lengths: Array) -> None:
         """See `DeltaNetOps.commit`."""

@@ -7,10 +7,11 @@ from typing import cast
 
 from tmcy.backend.latent_attention import LatentOps, LatentParams, LatentShape
 from tmcy.backend.layouts import Array
-from tmcy.backend.model_ops import Epilogue, Linear, Norm, Normed, Operand, Store
+from tmcy.backend.model_ops import Linear, Norm, Normed, Operand, Store
 from tmcy.checkpoint.fields import CheckpointError
 from tmcy.checkpoint.formats import Grouped
 from tmcy.checkpoint.tensors import Part, Share
+from tmcy.models.layers.mixer import MixerBlock
 from tmcy.models.lora.adapted_ops import addend_of
 from tmcy.models.rope import RopeConfig
 from tmcy.models.step import Scratch, Step
@@ -93,7 +94,7 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
-class LatentAttentionBlock:
+class LatentAttentionBlock(MixerBlock):
     """`ops`, `rope` and `cache` are indices into a `Step`."""
 
     query_latent: tuple[Linear, Norm] | None
@@ -111,7 +112,7 @@ class LatentAttentionBlock:
     absorbed: Scratch
     context: Scratch
 
-    def forward(self, x: Operand, step: Step, epilogue: Epilogue) -> Operand:
+    def mix(self, x: Operand, step: Step) -> None:
         attention, project = cast(LatentOps, step.attention_ops[self.ops]), step.ops.project
         cache, context = step.caches[self.cache], step.buffers[self.context]
         latents = project(x, self.latent, Store(step.buffers[self.latents]))
@@ -124,4 +125,3 @@ class LatentAttentionBlock:
         attention.attend(
             queries, latents, self.params, rotary, cache.blocks, plan, scratch=scratch, out=context, addend=addend
         )
-        return step.summed(project, context, self.output, epilogue=epilogue)

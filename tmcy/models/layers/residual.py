@@ -29,6 +29,7 @@ class Branch:
 
     def forward(self, x: Operand, step: Step, norm: Norm | None) -> Operand:
         """Take the stream under `pre_norm`, and return the new stream under `norm`."""
-        return self.block.forward(
-            x, step, AddResidual(step.residual, norm, self.post_norm, self.scale, self.stream_scale)
-        )
+        return self.block.forward(x, step, self.epilogue(step, norm))
+
+    def epilogue(self, step: Step, norm: Norm | None) -> AddResidual:
+        return AddResidual(step.residual, norm, self.post_norm, self.scale, self.stream_scale)
