@@ -13,10 +13,13 @@ from tmcy.backend.rounding import ceil_div
 
 GRAIN = 4 * SLAB_WIDTH  # segments start on multiples of this many inputs
 TYPICAL_TOKENS = (8, 32, 128, 256)  # for which a matrix's segments are chosen
+LONG_TOKENS = 2048  # from here on, the SMs that clusters of four strand count for more than the L2 reads that they save
 
 
 def invariant_candidates(problem: GemmProblem, segments: int) -> Iterator[Tiling]:
-    return (tiling._replace(segments=segments) for tiling in candidates(problem) if tiling.splits in (1, segments))
+    for tiling in candidates(problem):
+        if tiling.splits in (1, segments) and (tiling.sharers <= 2 or problem.m < LONG_TOKENS):
+            yield tiling._replace(segments=segments)
 
 
 @cache
